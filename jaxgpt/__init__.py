@@ -1,0 +1,14 @@
+"""jaxgpt: from a pile of text to a working GPT. `train` makes a run folder and `load` opens one."""
+
+from typing import Any
+
+__all__ = ["UserError", "load", "train"]
+
+_HOMES = {"UserError": "jaxgpt.errors", "load": "jaxgpt.api", "train": "jaxgpt.training.run"}
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use, so that `jaxgpt --help` does not wait for JAX.
+    if name not in _HOMES:
+        raise AttributeError(f"module 'jaxgpt' has no attribute {name!r}")
+    return getattr(__import__(_HOMES[name], fromlist=[name]), name)

@@ -1,0 +1,44 @@
+"""What the commands share: parsing with absl, help, and printing results."""
+
+import json
+import sys
+import textwrap
+from typing import Any
+
+from absl import flags
+
+from jaxgpt.console import printable
+from jaxgpt.errors import UserError, suggest
+
+
+def new_flags() -> flags.FlagValues:
+    """Each command has its own, so that it neither takes nor lists the flags of other commands and libraries."""
+    values = flags.FlagValues()
+    flags.DEFINE_bool("json", False, "Print the result as one JSON document.", values)
+    return values
+
+
+def parse(values: flags.FlagValues, arguments: list[str]) -> list[str]:
+    """Sets the flags, and returns the words that are not flags."""
+    try:
+        return values(["jaxgpt", *arguments])[1:]
+    except flags.UnrecognizedFlagError as error:
+        known = [f"--{name}" for name in values]
+        raise UserError(f"There is no flag --{error.flagname}. {suggest(f'--{error.flagname}', known)}") from None
+    except flags.Error as error:
+        raise UserError(f"{str(error).rstrip('.')}. See --help.") from None
+
+
+def help_text(usage: str, values: flags.FlagValues) -> str:
+    lines = [usage.strip(), "", "Flags:"]
+    for flag in sorted((values[name] for name in values), key=lambda flag: flag.name == "json"):
+        name = f"--no{flag.name}" if flag.default is True else f"--{flag.name}"
+        text = flag.help.partition(";\n")[0]  # absl adds a line of its own for a flag that may repeat
+        default = "" if flag.default is None or flag.boolean else f" Default: {flag.default}."
+        lines.append(textwrap.fill(text + default, 80, initial_indent=f"  {name:<18}", subsequent_indent=" " * 20))
+    return "\n".join(lines)
+
+
+def show(values: flags.FlagValues, document: Any, text: str) -> None:
+    """A command's result, on standard output."""
+    print(json.dumps(document) if values.json else printable(text) if sys.stdout.isatty() else text)

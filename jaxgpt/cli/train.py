@@ -1,0 +1,76 @@
+"""Train a model, or resume its training.
+
+  jaxgpt --config=tiny
+  jaxgpt --config=gpt2_small --config.data.source=books/ --workdir=runs/books
+
+--config.a.b=VALUE sets any field of the config, such as --config.train.steps=50.
+The same command again resumes the run. Ctrl-C saves it and stops.
+
+Other commands, each with its own --help:
+  jaxgpt generate RUN --prompt=TEXT     write text with a trained model
+  jaxgpt prepare SOURCE... --out=DIR    tokenise text ahead of training
+"""
+
+import os
+import shlex
+from pathlib import Path
+
+from absl import flags
+
+from jaxgpt.cli.arguments import new_flags, parse, show
+from jaxgpt.errors import UserError
+
+FLAGS = new_flags()
+flags.DEFINE_string("config", None, "An experiment file, or the name of a shipped one, such as tiny.", FLAGS)
+flags.DEFINE_string("workdir", None, "The run folder. Default: runs/<config name>.", FLAGS)
+
+
+def main(arguments: list[str]) -> int:
+    overrides, arguments = _take_overrides(arguments)
+    if words := parse(FLAGS, arguments):
+        raise UserError(
+            f"Training takes only flags, and {words[0]!r} is not one. Quote a glob, so that it stays whole."
+        )
+    if not FLAGS.config:
+        raise UserError("Name an experiment, as in: jaxgpt --config=tiny. See jaxgpt --help.")
+
+    from jaxgpt.config import load_experiment, override
+
+    config = override(load_experiment(FLAGS.config), overrides)
+
+    from jaxgpt.api import load
+    from jaxgpt.runs.folder import PLOT
+    from jaxgpt.training.fit import split_cpu
+    from jaxgpt.training.run import train
+
+    split_cpu(config)
+    result = train(config, FLAGS.workdir or Path("runs", Path(FLAGS.config).stem))
+    document = {"workdir": str(result.workdir), "step": result.step, "loss": result.loss, "val_loss": result.val_loss}
+    if result.stopped_by:
+        show(
+            FLAGS, document | {"finished": False}, f"Stopped at step {result.step:,}. The same command resumes the run."
+        )
+        return 128 + result.stopped_by
+
+    sample = result.opening + load(result.workdir).generate(result.opening)[0].text
+    validation = "" if result.val_loss is None else f", validation loss {result.val_loss:.4f}"
+    program = os.environ.get("JAXGPT_COMMAND", "jaxgpt")  # launch/run.sh sets it, since `jaxgpt` is then not on PATH
+    command = shlex.join([program, "generate", str(result.workdir), f"--prompt={' '.join(result.opening.split())}"])
+    summary = f"Finished at step {result.step:,}{validation}. Plot: {result.workdir / PLOT}\nTry next: {command}"
+    show(FLAGS, document | {"finished": True, "sample": sample}, f"\n{sample}\n\n{summary}")
+    return 0
+
+
+def _take_overrides(arguments: list[str]) -> tuple[dict[str, str], list[str]]:
+    """Separates `--config.a.b=VALUE` and `--config.a.b VALUE` from the other arguments."""
+    overrides, others = {}, []
+    remaining = iter(arguments)
+    for argument in remaining:
+        if not argument.startswith("--config."):
+            others.append(argument)
+            continue
+        name, equals, value = argument.removeprefix("--config.").partition("=")
+        overrides[name] = value if equals else next(remaining, "--")
+        if not equals and overrides[name].startswith("--"):
+            raise UserError(f"{argument} needs a value, as in {argument}=VALUE.")
+    return overrides, others

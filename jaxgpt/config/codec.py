@@ -1,0 +1,83 @@
+"""A config to plain data and back. Reading checks every type and range, so overrides go the same way."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import ValidationError
+
+from jaxgpt.config.schema import Config
+from jaxgpt.config.sections import Section, Variant, adapter, field_names
+from jaxgpt.errors import UserError, nearest_divisors, suggest
+
+
+def to_dict(node: Any) -> Any:
+    if isinstance(node, os.PathLike):
+        return os.fspath(node)
+    if not isinstance(node, Section):
+        return node
+    fields = {name: to_dict(getattr(node, name)) for name in field_names(node)}
+    if not isinstance(node, Variant):
+        return fields
+    # The module's name is only ever shown, to say what to import. A run folder runs no code.
+    module = type(node).__module__
+    return {"kind": node.kind, **({} if module.startswith("jaxgpt.") else {"module": module}), **fields}
+
+
+def from_dict(fields: Mapping[str, Any]) -> Config:
+    try:
+        config: Config = adapter(Config).validate_python(fields)
+    except ValidationError as error:
+        first = error.errors()[0]
+        path = ".".join(map(str, first["loc"]))
+        if first["type"] == "unexpected_keyword_argument":
+            raise UserError(f"There is no config field {path} in this version of jaxgpt.") from None
+        raise UserError(f"{path} cannot be {first['input']!r}. {first['msg'].removeprefix('Value error, ')}.") from None
+    _check_fields_agree(config)
+    return config
+
+
+def flatten(fields: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested fields under dotted names."""
+    flat = {}
+    for name, value in fields.items():
+        flat.update(flatten(value, f"{prefix}{name}.") if isinstance(value, dict) else {prefix + name: value})
+    return flat
+
+
+def override(config: Config, changes: Mapping[str, Any]) -> Config:
+    """`config` with fields replaced by dotted name. Values may be text, as on the command line."""
+    fields = to_dict(config)
+    if "train.epochs" in changes:  # asking for epochs gives up the experiment's own number of steps
+        fields["train"]["steps"] = None
+    for path, value in changes.items():
+        *parents, name = path.split(".")
+        section = fields
+        for parent in parents:
+            section = section.get(parent) if isinstance(section, dict) else None
+        if not isinstance(section, dict) or name not in section:
+            raise UserError(f"There is no config field {path}. {_suggest_field(path, section, fields)}")
+        if isinstance(section[name], dict) and not isinstance(value, Section):
+            raise UserError(f"{path} is a group of fields. Set one of them: {', '.join(section[name])}.")
+        section[name] = None if value in ("None", "none", "null") else to_dict(value)
+    return from_dict(fields)
+
+
+def _suggest_field(path: str, section: Any, fields: dict[str, Any]) -> str:
+    name = path.rpartition(".")[2]
+    if elsewhere := [known for known in flatten(fields) if known.rpartition(".")[2] == name]:
+        return f"Did you mean {' or '.join(elsewhere)}?"
+    return suggest(name, section) if isinstance(section, dict) else suggest(path.partition(".")[0], fields)
+
+
+def _check_fields_agree(config: Config) -> None:
+    model, length = config.model, config.train.length
+    if model.width % model.heads:
+        raise UserError(
+            f"model.heads={model.heads} does not divide model.width={model.width}; "
+            f"try {nearest_divisors(model.width, model.heads)} heads."
+        )
+    if length and length > model.context:
+        raise UserError(
+            f"train.length={length} is past model.context={model.context}. Shorten it or raise the context."
+        )

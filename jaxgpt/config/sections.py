@@ -1,0 +1,66 @@
+"""The two kinds of node in a config: sections, and variants that are stored under a registered name."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, ClassVar, dataclass_transform
+
+from pydantic import ConfigDict, PlainValidator, TypeAdapter
+
+from jaxgpt.errors import UserError, suggest
+
+
+@dataclass_transform(frozen_default=True, kw_only_default=True)
+class Section:
+    """Every subclass is a frozen dataclass with keyword-only fields."""
+
+    __pydantic_config__: ClassVar[ConfigDict] = ConfigDict(extra="forbid", allow_inf_nan=False)
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(frozen=True, kw_only=True)(cls)
+
+    def __new__(cls, **fields: Any) -> Any:
+        for name in fields.keys() - cls.__dataclass_fields__.keys():
+            raise UserError(f"{cls.__name__} has no field {name}. {suggest(name, field_names(cls))}")
+        return super().__new__(cls)
+
+
+class Variant(Section):
+    """One of several ways to do a job. A direct subclass is a family; `class X(Family, kind="x")` joins it."""
+
+    kind: ClassVar[str]
+    kinds: ClassVar[dict[str, type["Variant"]]]
+
+    def __init_subclass__(cls, kind: str | None = None) -> None:
+        super().__init_subclass__()
+        if Variant in cls.__bases__:
+            cls.kinds = {}
+        elif kind is None:
+            raise TypeError(f'{cls.__name__} needs a name to be stored under: add kind="..." to its bases.')
+        else:
+            cls.kind = kind
+            cls.kinds[kind] = cls
+
+
+def field_names(section: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(section)]
+
+
+adapter: Callable[[type], TypeAdapter] = functools.cache(TypeAdapter)
+
+
+def any_kind_of(family: type[Variant]) -> PlainValidator:
+    """Reads a member of `family` from a dict that names its `kind`."""
+
+    def read(stored: Any) -> Variant:
+        if not isinstance(stored, dict) or "kind" not in stored:
+            raise ValueError(f"Expected one of these kinds: {', '.join(family.kinds)}")
+        fields = dict(stored)
+        kind, module = fields.pop("kind"), fields.pop("module", None)
+        if kind not in family.kinds:
+            way_out = f"Import {module}, which defines it, first." if module else suggest(kind, family.kinds)
+            raise UserError(f"No {family.__name__} is registered as {kind!r}. {way_out}")
+        return adapter(family.kinds[kind]).validate_python(fields)
+
+    return PlainValidator(read)

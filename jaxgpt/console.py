@@ -1,0 +1,30 @@
+"""Text for people: logs and progress go to standard error, and nobody's text can steer the terminal."""
+
+import re
+
+from rich.console import Console
+
+console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """`text` with every control character but tab and newline written as an escape."""
+    return _CONTROLS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def log(message: str, style: str | None = None) -> None:
+    console.print(printable(message), style=style, soft_wrap=True)
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("days", 86400), ("hours", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:,.0f} {unit}"
+    return f"{seconds:.0f} s"
+
+
+def plural(count: int, noun: str) -> str:
+    ending = "" if count == 1 else "es" if noun.endswith(("ch", "s")) else "s"
+    return f"{count:,} {noun}{ending}"

@@ -1,0 +1,134 @@
+"""Tokenises files into a prepared folder, on all cores and in bounded memory."""
+
+import array
+import collections
+import concurrent.futures
+import contextlib
+import hashlib
+import os
+import shutil
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from jaxgpt.console import console
+from jaxgpt.data.readers import find_files, read_documents
+from jaxgpt.data.split import held_out
+from jaxgpt.data.tokens import Prepared, id_type, is_prepared, open_prepared, write_manifest
+from jaxgpt.errors import UserError
+from jaxgpt.hardware import cores
+from jaxgpt.tokenizer import Tokenizer, make_tokenizer, pieces
+
+TASK = 2**18  # characters that a thread takes at once
+COPY = 2**24  # bytes moved at once
+
+
+def texts(files: Sequence[Path], field: str) -> Iterator[str]:
+    return (block for file in files for document in read_documents(file, field) for block in document)
+
+
+@contextlib.contextmanager
+def appearing_whole(folder: Path) -> Iterator[Path]:
+    """A draft folder, which becomes `folder` if the block ends well and otherwise leaves no trace."""
+    parent = next(parent for parent in folder.absolute().parents if parent.is_dir())
+    draft = parent / f".{folder.name}.{uuid.uuid4().hex[:8]}.partial"
+    draft.mkdir()
+    try:
+        yield draft
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        if not is_prepared(folder):  # or another process was quicker
+            draft.rename(folder)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def prepare_sources(
+    sources: Sequence[str], out: Path, tokenizer: str, field: str, val_fraction: float | None
+) -> Prepared:
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise UserError(f"{out} exists already. Choose a new folder for --out.")
+    if not 0 <= (val_fraction or 0) < 1:
+        raise UserError(f"val_fraction cannot be {val_fraction}. Give at least 0 and less than 1.")
+    files = list(dict.fromkeys(file for source in sources for file in find_files(source)))
+    with appearing_whole(out.resolve()) as draft:
+        prepare(files, draft, make_tokenizer(tokenizer, texts(files, field)), field, val_fraction)
+    return open_prepared(out)
+
+
+def prepare(files: Sequence[Path], folder: Path, tokenizer: Tokenizer, field: str, val_fraction: float | None) -> None:
+    """Fills an empty `folder`. Every document that is not empty is followed by one end-of-text."""
+    dtype = id_type(tokenizer.size)
+    characters, ranks, ends = array.array("q"), array.array("d"), array.array("q")
+
+    def parts() -> Iterator[str | None]:
+        """The pieces of each document, and then None."""
+        for file in files:
+            for document in read_documents(file, field):
+                digest, count = hashlib.sha1(usedforsecurity=False), 0
+                for piece in pieces(document):
+                    digest.update(piece.encode())
+                    count += len(piece)
+                    yield piece
+                if count:
+                    characters.append(count)
+                    ranks.append(int.from_bytes(digest.digest()[:6]) / 2**48)
+                    yield None
+
+    written = 0
+    with open(folder / "train.bin", "wb") as out, console.status("Tokenising") as status:
+        for ids in _encoded(_tasks(parts()), tokenizer):
+            ends.extend(written + np.flatnonzero(ids == tokenizer.end_of_text) + 1)
+            out.write(ids.astype(dtype).data)
+            written += len(ids)
+            status.update(f"Tokenising: {written:,} tokens in {len(ends):,} documents")
+    if not written:
+        name = files[0] if len(files) == 1 else f"{files[0]}, like the other {len(files) - 1:,} files,"
+        raise UserError(f"{name} is empty: it holds no text. Give a file with text in it.")
+    held = held_out(np.diff(ends, prepend=0), np.array(characters), np.array(ranks), val_fraction)
+    stops = np.array(ends)[held > 0]
+    _move_out(folder, (stops - held[held > 0]) * dtype.itemsize, stops * dtype.itemsize)
+    write_manifest(folder, tokenizer, len(ends))
+
+
+def _tasks(parts: Iterable[str | None]) -> Iterator[list[str | None]]:
+    task: list[str | None] = []
+    size = 0
+    for part in parts:
+        task.append(part)
+        size += len(part or " ")
+        if size >= TASK:
+            yield task
+            task, size = [], 0
+    if task:
+        yield task
+
+
+def _encoded(tasks: Iterable[list[str | None]], tokenizer: Tokenizer) -> Iterator[np.ndarray]:
+    """The ids of each task, in order. Threads suffice, since tiktoken and NumPy release the interpreter's lock."""
+    end = np.array([tokenizer.end_of_text], np.uint32)
+
+    def encode(task: list[str | None]) -> np.ndarray:
+        return np.concatenate([end if part is None else tokenizer.encode_piece(part) for part in task])
+
+    with concurrent.futures.ThreadPoolExecutor(cores()) as pool:
+        running: collections.deque[concurrent.futures.Future[np.ndarray]] = collections.deque()
+        for task in tasks:
+            running.append(pool.submit(encode, task))
+            if len(running) > 4 * cores():
+                yield running.popleft().result()
+        yield from (future.result() for future in running)
+
+
+def _move_out(folder: Path, starts: np.ndarray, stops: np.ndarray) -> None:
+    """Moves these byte ranges of train.bin to val.bin, and closes the gaps in place."""
+    path = folder / "train.bin"
+    with open(path, "rb") as source, open(path, "r+b") as train, open(folder / "val.bin", "wb") as val:
+        edges = [*np.column_stack([starts, stops]).ravel().tolist(), os.path.getsize(path)]
+        source.seek(edges[0])
+        train.seek(edges[0])
+        for index, edge in enumerate(edges[1:]):
+            while block := source.read(min(COPY, edge - source.tell())):
+                (train if index % 2 else val).write(block)
+        train.truncate()

@@ -1,0 +1,129 @@
+"""Finds the files of a source and reads documents from them: text, JSON Lines and Parquet."""
+
+import glob
+import io
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+
+import pyarrow
+import pyarrow.parquet
+
+from jaxgpt.console import log, plural
+from jaxgpt.errors import UserError
+
+Document = Iterable[str]  # its text in blocks, since a file may be larger than memory
+
+CODECS = {".gz": "gzip", ".zst": "zstd", ".bz2": "bz2"}
+IN_FOLDERS = (".txt", ".text", ".md", ".rst", ".jsonl", ".ndjson", ".parquet")
+_NOT_UTF8 = re.compile("[\x00\ud800-\udfff]")  # NUL marks UTF-16 and binary files; surrogates stand for bad bytes
+
+
+def find_files(source: str) -> list[Path]:
+    """The files of a file name, a folder or a glob, in a fixed order."""
+    path = Path(source).expanduser()
+    found = [path] if source and path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))
+    if not source or not found:
+        raise UserError(f"Nothing matches {source!r}. Give a file, a folder or a quoted glob.")
+    files = [file for match in found for file in (_in_folder(match) if match.is_dir() else [match])]
+    if not files:
+        raise UserError(f"{source} holds no {', '.join(IN_FOLDERS)} files. Name others with a glob, as in 'src/*.py'.")
+    for file in files:
+        if not file.is_file():
+            raise UserError(f"{file} is not a regular file. Save its text to a file first.")
+        if _suffix(file) in (".csv", ".tsv"):
+            raise UserError(f"{file} is a table of a kind that cannot be read. Save it as JSON Lines or Parquet.")
+    return list(dict.fromkeys(files))  # a recursive glob matches a file, and also the folders above it
+
+
+def read_documents(path: Path, field: str) -> Iterator[Document]:
+    """A text file is one document. JSON Lines and Parquet hold one in the `field` of each record."""
+    if _suffix(path) == ".parquet":
+        return ([text] for text in _reported(_parquet, path, field))
+    if _suffix(path) in (".jsonl", ".ndjson", ".json"):
+        return ([text] for text in _reported(_json_lines, path, field))
+    return iter([_reported(_text, path, field)])
+
+
+def _suffix(path: Path) -> str:
+    return (path.with_suffix("") if path.suffix.lower() in CODECS else path).suffix.lower()
+
+
+def _in_folder(folder: Path) -> list[Path]:
+    names = sorted(glob.glob("**", root_dir=folder, recursive=True))  # which leaves out hidden files
+    files = [folder / name for name in names if not (folder / name).is_dir()]
+    taken = [file for file in files if _suffix(file) in IN_FOLDERS]
+    if taken and (left := sorted(set(files) - set(taken))):
+        log(f"Leaving out {plural(len(left), 'file')} of other kinds, such as {left[0]}.")
+    return taken
+
+
+def _reported(reader: Callable[[Path, str], Iterator[str]], path: Path, field: str) -> Iterator[str]:
+    try:
+        yield from reader(path, field)
+    except (OSError, UnicodeDecodeError, pyarrow.ArrowException) as error:
+        raise UserError(f"{path} cannot be read: {str(error).partition(chr(10))[0]}") from None
+
+
+def _open(path: Path) -> io.TextIOWrapper:
+    """Drops a byte-order mark, reads any line end as a newline, and keeps bad bytes for `_check` to find."""
+    codec = CODECS.get(path.suffix.lower())
+    return io.TextIOWrapper(pyarrow.input_stream(path, codec, 2**20), "utf-8-sig", "surrogateescape")
+
+
+def _check(text: str, path: Path, first_line: int) -> None:
+    if bad := _NOT_UTF8.search(text):
+        line = first_line + text.count("\n", 0, bad.start())
+        raise UserError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.")
+
+
+def _text(path: Path, field: str) -> Iterator[str]:
+    with _open(path) as file:
+        line = 1
+        while block := file.read(2**20):
+            _check(block, path, line)
+            line += block.count("\n")
+            yield block
+
+
+def _json_lines(path: Path, field: str) -> Iterator[str]:
+    with _open(path) as file:
+        for number, line in enumerate(file, 1):
+            if line.isspace():
+                continue
+            _check(line, path, number)
+            where = f"{path}, line {number}"
+            try:
+                record = json.loads(line.removeprefix("\ufeff"))  # files joined by `cat` keep their marks
+            except (ValueError, RecursionError) as error:
+                cause = getattr(error, "msg", "nested too deeply")
+                raise UserError(f"{where}: not JSON ({cause}). Each line must hold one whole object.") from None
+            if not isinstance(record, dict):
+                raise UserError(f'{where}: each line must hold one object, such as {{"{field}": "..."}}.')
+            text = record[_find_field(field, list(record), where)]
+            if not isinstance(text, str | None):
+                raise UserError(f"{where}: {field!r} holds {type(text).__name__}, not text.")
+            if text and not text.isascii() and re.search("[\ud800-\udfff]", text):
+                raise UserError(f"{where}: {field!r} holds half of a \\u escape pair. Mend or remove the record.")
+            yield text or ""
+
+
+def _parquet(path: Path, field: str) -> Iterator[str]:
+    with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+        column = _find_field(field, file.schema_arrow.names, str(path))
+        for batch in file.iter_batches(256, columns=[column]):
+            for text in batch.column(0).to_pylist():
+                if not isinstance(text, str | None):
+                    raise UserError(f"{path}: {column!r} holds {batch.column(0).type}, not text.")
+                yield text or ""
+
+
+def _find_field(field: str, names: Sequence[str], where: str) -> str:
+    matches = [field] if field in names else [name for name in names if name.strip().lower() == field.lower()]
+    if len(matches) != 1:
+        known = ", ".join(names) or "none"
+        raise UserError(
+            f"{where} has no field {field!r}; it has {known}. Name one in data.field, or --field to prepare."
+        )
+    return matches[0]

@@ -1,0 +1,27 @@
+"""The error that a user can put right."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(Exception):
+    """A cause and a way out, in a line or two. The command line prints it with no traceback."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the known name nearest to `word`, or all of them if none is near."""
+    names = list(known)
+    if nearest := difflib.get_close_matches(word, names, n=1, cutoff=0.7):
+        return f"Did you mean {nearest[0]}?"
+    return f"Choose from: {', '.join(names)}."
+
+
+def divisors(number: int) -> list[int]:
+    return [d for d in range(1, number + 1) if number % d == 0]
+
+
+def nearest_divisors(number: int, wish: int) -> str:
+    """The divisors of `number` on either side of `wish`, as words."""
+    below = [d for d in divisors(number) if d < wish][-1:]
+    above = [d for d in divisors(number) if d > wish][:1]
+    return " or ".join(map(str, below + above))

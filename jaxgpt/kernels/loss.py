@@ -1,0 +1,64 @@
+"""Each token's cross-entropy, straight from hidden states and the head's table.
+
+Rows of the table from `vocab` on are padding and take no part. A negative target costs nothing.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxgpt.sharding import shard
+
+
+def _logits(x_ND: jax.Array, table_VD: jax.Array, vocab: int) -> jax.Array:
+    logits_NV = shard(jnp.einsum("ND,VD->NV", x_ND, table_VD.astype(x_ND.dtype)), "rows", "vocab")
+    return jnp.where(jnp.arange(len(table_VD)) < vocab, logits_NV, -jnp.inf)
+
+
+def reference(x_ND: jax.Array, table_VD: jax.Array, targets_N: jax.Array, vocab: int) -> jax.Array:
+    logits_NV = _logits(x_ND, table_VD, vocab).astype(jnp.float32)
+    losses_N = optax.softmax_cross_entropy_with_integer_labels(logits_NV, jnp.maximum(targets_N, 0))
+    return jnp.where(targets_N >= 0, losses_N, 0.0)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
+def one_pass(x_ND: jax.Array, table_VD: jax.Array, targets_N: jax.Array, vocab: int) -> jax.Array:
+    """Writes two arrays of the logits' size, both in the type of `x_ND`: the logits and their exponentials.
+
+    The softmax is never formed. Its division, and the target's own term, are applied to [N, D] arrays instead.
+    """
+    return _forward(x_ND, table_VD, targets_N, vocab)[0]
+
+
+def _forward(x_ND: jax.Array, table_VD: jax.Array, targets_N: jax.Array, vocab: int) -> tuple[jax.Array, tuple]:
+    logits_NV = _logits(x_ND, table_VD, vocab)
+    top_N = logits_NV.max(axis=-1).astype(jnp.float32)
+    is_target_NV = jnp.arange(len(table_VD)) == targets_N[:, None]
+    shifted_NV = logits_NV.astype(jnp.float32) - top_N[:, None]
+    target_N = jnp.where(is_target_NV, shifted_NV, 0.0).sum(axis=-1)
+    # Leaving the target out keeps 1 - p accurate when p is near 1, where bf16 would round it to noise.
+    others_NV = jnp.where(is_target_NV, 0.0, jnp.exp(shifted_NV))
+    others_N = others_NV.sum(axis=-1)
+    total_N = others_N + jnp.exp(target_N)
+    losses_N = jnp.where(targets_N >= 0, jnp.log(total_N) - target_N, 0.0)
+    return losses_N, (x_ND, table_VD, targets_N, others_NV.astype(x_ND.dtype), others_N, total_N)
+
+
+def _backward(vocab: int, saved: tuple, cotangent_N: jax.Array) -> tuple[jax.Array, jax.Array, None]:
+    x_ND, table_VD, targets_N, others_NV, others_N, total_N = saved
+    product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
+    rounded_VD = table_VD.astype(x_ND.dtype)
+    scale_N1 = jnp.where(targets_N >= 0, cotangent_N / total_N, 0.0)[:, None]
+    targets_N = jnp.maximum(targets_N, 0)
+    dx_ND = scale_N1 * (product("NV,VD->ND", others_NV, rounded_VD) - others_N[:, None] * rounded_VD[targets_N])
+    scaled_ND = scale_N1 * x_ND
+    dtable_VD = product("NV,ND->VD", others_NV, scaled_ND.astype(x_ND.dtype))
+    dtable_VD = dtable_VD.at[targets_N].add(-others_N[:, None] * scaled_ND)
+    return dx_ND.astype(x_ND.dtype), dtable_VD.astype(table_VD.dtype), None
+
+
+one_pass.defvjp(_forward, _backward)
+
+LOSSES = {"reference": reference, "one_pass": one_pass}

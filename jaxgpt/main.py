@@ -1,0 +1,53 @@
+"""The program: `jaxgpt` and `python -m jaxgpt.main`. With no command word it trains."""
+
+import io
+import os
+import sys
+
+from absl import app, flags, logging
+
+from jaxgpt.cli import generate, prepare, train
+from jaxgpt.cli.arguments import help_text
+from jaxgpt.console import log
+from jaxgpt.errors import UserError, suggest
+
+COMMANDS = {"train": train, "generate": generate, "prepare": prepare}
+
+
+def main(argv: list[str]) -> int:
+    arguments = argv[1:] or ["--help"]
+    name = "train" if arguments[0].startswith("-") else arguments.pop(0)
+    try:
+        if name not in COMMANDS:
+            raise UserError(f"There is no command {name!r}. {suggest(name, COMMANDS)}")
+        command = COMMANDS[name]
+        if {"-h", "--help"} & set(arguments):
+            print(help_text(command.__doc__ or "", command.FLAGS))
+            return 0
+        command.FLAGS.unparse_flags()
+        return command.main(arguments)
+    except BrokenPipeError:  # the reader has gone, as `head` does
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (UserError, OSError) as error:
+        log(f"Error: {error}", "red")
+        return 1
+    except KeyboardInterrupt:
+        log("Interrupted.")
+        return 130
+
+
+def _leave_flags_to_commands(argv: list[str]) -> list[str]:
+    flags.FLAGS.mark_as_parsed()
+    logging.set_verbosity(logging.FATAL)  # orbax logs each save, and a traceback beside each error that we report
+    return argv
+
+
+def run() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what the locale cannot show
+    app.run(main, flags_parser=_leave_flags_to_commands)
+
+
+if __name__ == "__main__":
+    run()

@@ -1,0 +1,90 @@
+"""The decoder-only transformer, and its one forward pass.
+
+Axes: B rows, T queries, S key slots, D width, K key heads, G queries per key head, H head size, F hidden,
+V vocabulary, N tokens of all rows.
+"""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from jaxgpt.config import Model
+from jaxgpt.kernels import Kernels
+from jaxgpt.kernels.loss import LOSSES
+from jaxgpt.model.layer import Context, dropout, layer
+from jaxgpt.model.weights import normal, weight
+from jaxgpt.sharding import Spec, Tree, shard
+
+
+class Block(nn.Module):
+    config: Model
+    kernels: Kernels
+
+    @nn.compact
+    def __call__(self, x_BTD: jax.Array, context: Context, cache: Tree | None) -> tuple[jax.Array, Tree]:
+        config, kernels = self.config, self.kernels
+
+        y_BTD = layer(config.norm, config, kernels, name="attention_norm")(x_BTD)
+        y_BTD, cache = layer(config.attention, config, kernels, name="attention")(y_BTD, context, cache)
+        x_BTD += dropout(y_BTD, config.dropout, context, (*self.path, "after_attention"))
+
+        y_BTD = layer(config.norm, config, kernels, name="mlp_norm")(x_BTD)
+        y_BTD = layer(config.mlp, config, kernels, name="mlp")(y_BTD)
+        x_BTD += dropout(y_BTD, config.dropout, context, (*self.path, "after_mlp"))
+        return x_BTD, cache
+
+
+class Transformer(nn.Module):
+    config: Model
+    kernels: Kernels = Kernels()
+
+    def setup(self) -> None:
+        config = self.config
+
+        def table(name: str, rows: int, axis: str | None) -> jax.Array:
+            return weight(self, name, Spec((rows, config.width), (axis, "width"), normal(config.init_std), "table"))
+
+        self.tokens_VD = table("tokens", config.vocab_size, "vocab")
+        self.positions_TD = table("positions", config.context, None)
+        self.head_VD = self.tokens_VD if config.tied else table("head", config.vocab_size, "vocab")
+
+    @nn.compact
+    def __call__(
+        self,
+        tokens_BT: jax.Array,
+        positions_BT: jax.Array | None = None,
+        segments_BT: jax.Array | None = None,
+        cache: list[Tree] | None = None,
+        *,
+        dropout_keys_B: jax.Array | None = None,
+    ) -> tuple[jax.Array, list[Tree], dict[str, jax.Array]]:
+        """Returns hidden states, each layer's cache, and side results by name, of which a dense model has none.
+
+        With no cache, attention is causal within a segment, and the cache returned holds these T tokens.
+        With one, a token's slot is its position, and a query sees the slots up to its own.
+        Positions default to 0, 1, 2 and so on.
+        """
+        config = self.config
+        if positions_BT is None:
+            positions_BT = jnp.broadcast_to(jnp.arange(tokens_BT.shape[1]), tokens_BT.shape)
+        context = Context(positions_BT, segments_BT, dropout_keys_B)
+        x_BTD = jnp.take(self.tokens_VD, tokens_BT, axis=0, mode="clip")
+        x_BTD += jnp.take(self.positions_TD, positions_BT, axis=0, mode="clip")
+        x_BTD = dropout(shard(x_BTD.astype(self.kernels.dtype), "rows"), config.dropout, context, ("embedding",))
+        caches = []
+        for index, old in enumerate(cache or [None] * config.layers):
+            x_BTD, new = Block(config, self.kernels, name=f"block_{index}")(x_BTD, context, old)
+            caches.append(new)
+        return layer(config.norm, config, self.kernels, name="final_norm")(x_BTD), caches, {}
+
+    def logits(self, hidden: jax.Array) -> jax.Array:
+        """Float32 scores for the next token, with no padded ids. `hidden` is [..., D]."""
+        head_VD = self.head_VD.astype(hidden.dtype)
+        logits = jnp.einsum("...D,VD->...V", hidden, head_VD, preferred_element_type=jnp.float32)
+        return logits[..., : self.config.vocab_size]
+
+    def losses(self, hidden_BTD: jax.Array, targets_BT: jax.Array) -> jax.Array:
+        """Each target's cross-entropy in nats, and 0 where the target is negative."""
+        hidden_ND = hidden_BTD.reshape(-1, self.config.width)
+        losses_N = LOSSES[self.kernels.loss](hidden_ND, self.head_VD, targets_BT.ravel(), self.config.vocab_size)
+        return losses_N.reshape(targets_BT.shape)

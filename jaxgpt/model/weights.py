@@ -1,0 +1,60 @@
+"""A layer declares each weight once, with its shape, axes, first values and role. All else is read from that."""
+
+import functools
+import math
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgpt.sharding import Layout, Spec, Tree, resize
+
+
+def weight(module: nn.Module, name: str, spec: Spec) -> jax.Array:
+    """Like `module.param`, except that the array may come padded along its vocabulary."""
+    if module.is_mutable_collection("specs") and not module.is_initializing():
+        module.put_variable("specs", name, spec)
+        return jnp.zeros(spec.shape, spec.dtype)
+    return module.variable("params", name, lambda: spec.init(module.make_rng("params"), spec.shape, spec.dtype)).value
+
+
+@functools.cache
+def normal(std: float) -> Callable[..., jax.Array]:
+    """Cached, so that like weights share an initialiser, and so one compiled program."""
+    return nn.initializers.normal(std)
+
+
+def declared_weights(model: nn.Module) -> Tree:
+    """The tree of the model's Specs, found by tracing it. Nothing is allocated."""
+    specs: dict[str, Any] = {}
+    one_token = jax.ShapeDtypeStruct((1, 1), jnp.int32)
+    jax.eval_shape(lambda ids: specs.update(model.apply({}, ids, mutable="specs")[1]["specs"]), one_token)
+    return specs
+
+
+def count_parameters(specs: Tree) -> int:
+    return sum(math.prod(spec.shape) for spec in jax.tree.leaves(specs))
+
+
+def create_weights(specs: Tree, layout: Layout, seed: int) -> Tree:
+    """Draws each weight straight into its shards. Its values depend on the seed and its name, never on the layout.
+
+    Weights of one shape share a small program. One program for them all takes far longer to compile.
+    """
+
+    def create(path: tuple, spec: Spec) -> jax.Array:
+        placed = layout.placed(spec)
+        name = zlib.crc32(jax.tree_util.keystr(path).encode())
+        draw = jax.jit(_draw, static_argnums=(1, 2), out_shardings=placed.sharding)
+        return draw(np.array([seed, name], np.uint32), spec, placed.shape)
+
+    return jax.tree.map_with_path(create, specs)
+
+
+def _draw(key_data: jax.Array, spec: Spec, padded_shape: tuple[int, ...]) -> jax.Array:
+    key = jax.random.wrap_key_data(key_data, impl="threefry2x32")
+    return resize(spec.init(key, spec.shape, spec.dtype), padded_shape)

@@ -1,0 +1,1 @@
+"""Optimizers, the schedule and the pure training step."""

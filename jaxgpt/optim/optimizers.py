@@ -1,0 +1,35 @@
+"""From an optimizer's config to its optax transformation and its schedule."""
+
+import functools
+
+import jax
+import optax
+
+from jaxgpt.config import AdamW, Optimizer
+from jaxgpt.sharding import Tree
+
+
+@functools.singledispatch
+def update_rule(options: Optimizer, rate: jax.Array | float, specs: Tree) -> optax.GradientTransformation:
+    """The rule at one learning rate. `@update_rule.register` on a function like this one adds an optimizer."""
+    raise NotImplementedError(f"No rule is registered for {type(options).__name__}; see `update_rule.register`.")
+
+
+@update_rule.register
+def _adamw(options: AdamW, rate: jax.Array | float, specs: Tree) -> optax.GradientTransformation:
+    decays = jax.tree.map(lambda spec: spec.role in ("matrix", "table"), specs)
+    return optax.adamw(
+        rate, options.beta1, options.beta2, options.epsilon, weight_decay=options.weight_decay, mask=decays
+    )
+
+
+def warmup_steps(options: Optimizer, steps: int) -> int:
+    return max(1, round(options.warmup * steps))
+
+
+def schedule(options: Optimizer, steps: int) -> optax.Schedule:
+    """The rate of update n, counted from 1: the peak at the warm-up's last update, the floor at the run's last."""
+    warmup = warmup_steps(options, steps)
+    return optax.warmup_cosine_decay_schedule(
+        0.0, options.lr, warmup, decay_steps=max(steps, warmup + 1), end_value=options.lr * options.floor
+    )

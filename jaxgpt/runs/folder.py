@@ -1,0 +1,106 @@
+"""A run folder's `config.json`, and the rules for going on in a folder that has one."""
+
+import contextlib
+import dataclasses
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import filelock
+
+from jaxgpt import tokenizer as tokenizers
+from jaxgpt.config import Config, from_dict, to_dict
+from jaxgpt.config.codec import flatten
+from jaxgpt.errors import UserError
+
+FORMAT_VERSION = 1
+CONFIG, CHECKPOINTS, METRICS, PLOT = "config.json", "checkpoints", "metrics.jsonl", "loss.png"
+
+# None of these changes what an update computes, apart from the schedule's length.
+_MAY_CHANGE = {
+    "mesh.data", "mesh.fsdp", "mesh.tensor", "train.micro_batch", "train.steps", "train.epochs",
+    "train.log_every", "train.eval_every", "train.save_every",
+}  # fmt: skip
+_COMPARED_BY_CONTENT = {"data.source", "data.val_source"}  # so the files may move
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    """What `config.json` holds."""
+
+    config: Config
+    digests: dict[str, str]
+
+
+def read_record(folder: Path) -> Record:
+    path = folder / CONFIG
+    if not path.is_file():
+        raise UserError(f"{folder} is not a run folder: it has no {CONFIG}. Give the --workdir of a training run.")
+    try:
+        fields = json.loads(path.read_bytes())
+        if fields.pop("format_version") > FORMAT_VERSION:
+            raise UserError(f"{folder} was written by a newer jaxgpt. Upgrade to open it.")
+        digests = fields.pop("digests")
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise UserError(f"{path} is damaged, or is not from a jaxgpt run. Give another folder.") from None
+    return Record(from_dict(fields), digests)
+
+
+def earlier_record(folder: Path) -> Record | None:
+    """The record of the run that `folder` holds, or None if a new run may start there."""
+    if (folder / CONFIG).exists():
+        return read_record(folder)
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not existing.is_dir() or not os.access(existing, os.W_OK):
+        raise UserError(f"{existing} is not a folder that you can write to. Choose another --workdir.")
+    for name in (CHECKPOINTS, METRICS, PLOT):
+        if (folder / name).exists():
+            raise UserError(f"{folder} holds a {name} that no jaxgpt run there made. Choose another --workdir.")
+    return None
+
+
+def check_same_config(folder: Path, earlier: Config, config: Config) -> None:
+    old, new = flatten(to_dict(earlier)), flatten(to_dict(config))
+    names = [name for name in old | new if name not in _MAY_CHANGE | _COMPARED_BY_CONTENT]
+    _refuse(folder, [f"{n} was {old.get(n)} and is now {new.get(n)}" for n in names if old.get(n) != new.get(n)])
+
+
+def check_same_data(folder: Path, earlier: Record, config: Config, digests: dict[str, str]) -> None:
+    changed = [name for name, digest in digests.items() if earlier.digests[name] != digest]
+    if changed and earlier.config.data.val_source is config.data.val_source is None:
+        changed = ["data.source"]  # the other two follow from it
+    _refuse(folder, [f"the content of {name} has changed" for name in changed])
+
+
+def _refuse(folder: Path, differences: list[str]) -> None:
+    if differences:
+        raise UserError(f"{folder} holds another run: {'; '.join(differences)}.\nGive this one its own --workdir.")
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Makes the folder and keeps other processes out. The system frees the lock when its holder dies."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = filelock.FileLock(folder / ".lock").acquire(blocking=False)
+    except filelock.Timeout:
+        raise UserError(f"Another process is training in {folder}. Stop it, or choose another --workdir.") from None
+    with lock:
+        yield
+
+
+def write_record(folder: Path, record: Record, tokenizer: tokenizers.Tokenizer) -> None:
+    fields = {"format_version": FORMAT_VERSION, **to_dict(record.config), "digests": record.digests}
+    write_whole(folder / tokenizers.FILE_NAME, tokenizer.to_json())
+    write_whole(folder / CONFIG, json.dumps(fields, indent=2) + "\n")
+
+
+def write_whole(path: Path, text: str) -> None:
+    """A reader finds the old file or the new one, whenever this process dies."""
+    draft = path.with_name(f".{path.name}.partial")
+    with open(draft, "w", encoding="utf-8") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)

@@ -1,0 +1,61 @@
+"""`metrics.jsonl`, and the same numbers as TensorBoard events."""
+
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from jaxgpt.errors import UserError
+from jaxgpt.runs.folder import METRICS, write_whole
+
+Line = dict[str, Any]
+
+
+def read_metrics(folder: Path) -> list[Line]:
+    path = folder / METRICS
+    # What follows the last newline is nothing, or a line torn by a crash.
+    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+    try:
+        return [json.loads(line) for line in lines if line.strip()]
+    except ValueError as error:
+        raise UserError(f"{path} has a line that is not JSON ({error}). Mend or remove that line.") from None
+
+
+def series(lines: Iterable[Line], name: str) -> dict[int, float]:
+    """One quantity by step."""
+    return {line["step"]: line[name] for line in lines if name in line}
+
+
+def best_step(val_losses: dict[int, float], steps: Iterable[int]) -> int | None:
+    """Of these steps, the one with the lowest validation loss."""
+    return min((step for step in steps if step in val_losses), key=val_losses.__getitem__, default=None)
+
+
+class MetricsWriter:
+    """Goes on after `step`. Lines from later steps belong to work that was lost, and are dropped."""
+
+    def __init__(self, folder: Path, step: int) -> None:
+        import tensorboardX  # slow, and only training needs it
+
+        kept = [line for line in read_metrics(folder) if line["step"] <= step]
+        write_whole(folder / METRICS, "".join(json.dumps(line) + "\n" for line in kept))
+        self.val_losses = series(kept, "val_loss")
+        self._file = open(folder / METRICS, "a", buffering=1, encoding="utf-8")  # noqa: SIM115
+        # An absolute path, since tensorboardX takes what stands before a colon for a cloud's name.
+        self._events = tensorboardX.SummaryWriter(str(folder.absolute()), purge_step=step + 1, flush_secs=10)
+
+    def write(self, line: Line) -> None:
+        self._file.write(json.dumps(line) + "\n")
+        self.val_losses |= series([line], "val_loss")
+        for name, value in line.items():
+            if name != "step":
+                self._events.add_scalar(name, value, line["step"])
+
+    def sync(self) -> None:
+        """Called before a save, so that a checkpoint never outlives the lines that lead up to it."""
+        os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        self._events.close()
+        self._file.close()

@@ -1,0 +1,117 @@
+"""The device mesh, and the one table that says where each named axis of an array lives on it."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from jaxgpt import config
+from jaxgpt.errors import UserError, nearest_divisors
+from jaxgpt.hardware import Device
+
+Tree = Any
+Axes = tuple[str | None, ...]
+
+# `data` is missing on purpose: the step maps over it, so the model sees one replica's rows.
+MESH_AXIS = {"rows": "fsdp", "width": "fsdp", "heads": "tensor", "hidden": "tensor", "vocab": "tensor"}
+BATCH = PartitionSpec(("data", "fsdp"))
+
+
+def make_mesh(sizes: config.Mesh, devices: Sequence[Device]) -> Mesh:
+    count = len(devices)
+    asked = (sizes.data or 1) * sizes.fsdp * sizes.tensor
+    if count % asked:
+        raise UserError(
+            f"mesh.data × mesh.fsdp × mesh.tensor is {asked}, which does not fit this machine's {count} "
+            f"{devices[0].platform.upper()} device{'s' * (count > 1)}. Make the product {count}, or leave the mesh out."
+        )
+    shape = (sizes.data or count // asked, sizes.fsdp, sizes.tensor)
+    return jax.make_mesh(shape, ("data", "fsdp", "tensor"), (AxisType.Auto,) * 3, devices=devices[: math.prod(shape)])
+
+
+def batch_shards(mesh: Mesh) -> int:
+    """Into how many parts the rows of a batch are cut."""
+    return mesh.shape["data"] * mesh.shape["fsdp"]
+
+
+def partition(*axes: str | None) -> PartitionSpec:
+    return PartitionSpec(*(axis and MESH_AXIS[axis] for axis in axes))
+
+
+def shard(array: jax.Array, *axes: str | None) -> jax.Array:
+    """Says where an activation lives, by the names of its leading axes. With no mesh it does nothing."""
+    if jax.sharding.get_abstract_mesh().size <= 1:
+        return array
+    return jax.lax.with_sharding_constraint(array, partition(*axes))
+
+
+@dataclasses.dataclass(frozen=True)
+class Spec:
+    """All that is known about a stored array before it exists."""
+
+    shape: tuple[int, ...]
+    axes: Axes
+    init: Callable[..., jax.Array] = jax.nn.initializers.zeros
+    role: str = "vector"  # or "matrix" or "table"; optimizers go by it
+    dtype: Any = jnp.float32
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """How arrays lie on a mesh. On devices the vocabulary is padded with zeros; in a checkpoint it is not."""
+
+    mesh: Mesh
+    vocab_multiple: int = 1
+
+    def placed(self, spec: Spec) -> jax.ShapeDtypeStruct:
+        multiple = math.lcm(self.vocab_multiple, self.mesh.shape[MESH_AXIS["vocab"]])
+        shape = [n + -n % multiple if axis == "vocab" else n for n, axis in zip(spec.shape, spec.axes, strict=True)]
+        return jax.ShapeDtypeStruct(shape, spec.dtype, sharding=NamedSharding(self.mesh, partition(*spec.axes)))
+
+    def stored(self, spec: Spec) -> jax.ShapeDtypeStruct:
+        axes = [None if axis == "vocab" else axis for axis in spec.axes]  # unpadded, it may not divide
+        return jax.ShapeDtypeStruct(spec.shape, spec.dtype, sharding=NamedSharding(self.mesh, partition(*axes)))
+
+    def shardings(self, specs: Tree) -> Tree:
+        return jax.tree.map(lambda spec: self.placed(spec).sharding, specs)
+
+    def to_placed(self, arrays: Tree, specs: Tree) -> Tree:
+        return jax.tree.map(lambda array, spec: _convert(array, self.placed(spec)), arrays, specs)
+
+    def to_stored(self, arrays: Tree, specs: Tree) -> Tree:
+        return jax.tree.map(
+            lambda array, spec: array if array.shape == spec.shape else _convert(array, self.stored(spec)),
+            arrays,
+            specs,
+        )
+
+    def check(self, specs: Tree) -> None:
+        """Refuses a mesh that would cut some weight into uneven parts."""
+        for spec in jax.tree.leaves(specs):
+            for size, axis in zip(spec.shape, spec.axes, strict=True):
+                if axis not in (None, "vocab"):
+                    check_divides(self.mesh, axis, size)
+
+
+def check_divides(mesh: Mesh, axis: str, size: int) -> None:
+    name = MESH_AXIS[axis]
+    if size % (parts := mesh.shape[name]):
+        raise UserError(
+            f"mesh.{name}={parts} does not divide the model's {axis} ({size}); try {nearest_divisors(size, parts)}."
+        )
+
+
+def resize(array: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """`array` cut, or padded with zeros, at the end of each axis."""
+    edges = [(0, new - old, 0) for new, old in zip(shape, array.shape, strict=True)]
+    return jax.lax.pad(array, jnp.zeros((), array.dtype), edges)
+
+
+def _convert(array: jax.Array, target: jax.ShapeDtypeStruct) -> jax.Array:
+    if array.shape == target.shape:
+        return jax.device_put(array, target.sharding)
+    return jax.jit(resize, static_argnums=1, out_shardings=target.sharding)(array, target.shape)

@@ -1,0 +1,1 @@
+"""A training run: the checks before it, the loop, and what it shows."""

@@ -1,0 +1,83 @@
+"""Fits the step to the machine: how many CPU devices, and how many sequences a pass."""
+
+import math
+import os
+
+import jax
+
+from jaxgpt.config import Config, Mesh
+from jaxgpt.errors import UserError, divisors
+from jaxgpt.hardware import cores, memory_bytes
+from jaxgpt.sharding import batch_shards
+from jaxgpt.training.job import Job
+
+# Tokens a pass past which a device gains no speed, and only fills its memory.
+ENOUGH_ON_CPU = 2048
+ENOUGH_ON_ACCELERATOR = 65_536
+NARROW = 256  # the widest model that gains from a CPU device for each core
+MOST_CPU_DEVICES = 8
+
+
+def split_cpu(config: Config) -> None:
+    """Gives a narrow model a CPU device for each core, since XLA spreads small operations over threads poorly.
+
+    It must come before JAX starts, and it yields to any mesh, micro-batch or device count that the user chose.
+    """
+    counted = jax.config.values["jax_num_cpu_devices"] > 0 or "device_count" in os.environ.get("XLA_FLAGS", "")
+    if counted or config.mesh != Mesh() or config.train.micro_batch or config.model.width > NARROW:
+        return
+    most = min(cores(), MOST_CPU_DEVICES)
+    jax.config.update("jax_num_cpu_devices", max(n for n in divisors(config.train.batch or 1) if n <= most))
+
+
+def check_state_fits(job: Job) -> None:
+    """Refuses at once a model whose weights, gradients and moments alone pass a device's memory."""
+    layout, specs = job.learner.layout, job.learner.specs
+    arrays = map(layout.placed, jax.tree.leaves((specs, specs.weights)))
+    needed = sum(math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize for array in arrays)
+    if needed > memory_bytes(job.device, layout.mesh.size):
+        raise _too_large(job, "The weights, gradients and optimizer state need", needed)
+
+
+def compile_fitting_step(job: Job) -> tuple[jax.stages.Compiled, int]:
+    """The step with the largest micro-batch that fits, by the compiler's own figure, and that micro-batch."""
+    mesh = job.learner.layout.mesh
+    if asked := job.config.train.micro_batch:
+        candidates = [asked]
+    else:
+        enough = ENOUGH_ON_CPU if job.device.platform == "cpu" else ENOUGH_ON_ACCELERATOR
+        candidates = [n for n in divisors(job.batch // batch_shards(mesh)) if n == 1 or n * job.length <= enough]
+    room = 0.95 * memory_bytes(job.device, mesh.size)
+    while True:
+        micro_batch = candidates.pop()
+        try:
+            step = job.learner.compile_step(job.batch, job.length, micro_batch)
+        except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            needed, smaller = None, micro_batch / 2  # some compilers refuse instead of giving a figure
+        else:
+            state, scratch = step_memory(step)
+            if (needed := state + scratch) <= room:
+                return step, micro_batch
+            smaller = micro_batch * (room - state) / scratch
+        candidates = [n for n in candidates if n <= max(1, smaller)]
+        if not candidates:
+            raise _too_large(job, f"A step with train.micro_batch={micro_batch} needs", needed)
+
+
+def step_memory(step: jax.stages.Compiled) -> tuple[int, int]:
+    """The bytes on each device for a step's arguments and results, and for its work."""
+    memory = step.memory_analysis()
+    assert memory is not None
+    held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return held, memory.temp_size_in_bytes
+
+
+def _too_large(job: Job, what: str, needed: int | None) -> UserError:
+    limit = memory_bytes(job.device, job.learner.layout.mesh.size)
+    amount = f"{needed / 2**30:,.1f} GiB" if needed else "more"
+    return UserError(
+        f"{what} {amount} on each device, which has {limit / 2**30:,.1f} GiB to give.\n"
+        "Lower train.micro_batch, train.length or the model's size, or spread it over more devices with mesh.fsdp."
+    )

@@ -1,0 +1,150 @@
+"""The training loop. The host stays one step ahead of the devices, and waits only to evaluate or save."""
+
+import contextlib
+import math
+import time
+from typing import NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgpt.console import log
+from jaxgpt.data.batches import Batch, prefetched, training_batches, validation_batches
+from jaxgpt.errors import UserError
+from jaxgpt.hardware import peak_flops
+from jaxgpt.optim.optimizers import schedule
+from jaxgpt.optim.step import Metrics, State
+from jaxgpt.runs.checkpoints import Saver, saved_steps
+from jaxgpt.runs.metrics import MetricsWriter
+from jaxgpt.sharding import Tree, batch_shards
+from jaxgpt.training.job import Job
+from jaxgpt.training.screen import Meter
+from jaxgpt.training.signals import stop_requests
+
+
+class Loop:
+    """Takes `state` from `step` finished updates to the job's last, or until it is asked to stop."""
+
+    def __init__(
+        self, job: Job, update: jax.stages.Compiled, micro_batch: int, state: State, step: int,
+        resources: contextlib.ExitStack,
+    ) -> None:  # fmt: skip
+        self.job, self.update, self.state, self.step = job, update, state, step
+        self.train, self.learner, self.resources = job.config.train, job.learner, resources
+        self.eval_rows = micro_batch * batch_shards(self.learner.layout.mesh)
+        self.score: jax.stages.Compiled | None = None
+        self.saved = step
+
+        self.stop = resources.enter_context(stop_requests())
+        self.metrics = resources.enter_context(contextlib.closing(MetricsWriter(job.folder, step)))
+        saver = Saver(job.folder, self.learner.layout, self.train.keep, self.metrics.val_losses)
+        self.saver = resources.enter_context(contextlib.closing(saver))
+        self.meter = resources.enter_context(contextlib.closing(Meter(job, step)))
+
+    def run(self) -> None:
+        job, train = self.job, self.train
+        if self.step and self.eval_is_due():  # the run was stopped in the middle of this one
+            self.evaluate()
+        batches = training_batches(job.corpus.train, job.batch, job.length, train.seed, job.steps)
+        ahead = self.resources.enter_context(contextlib.closing(prefetched(batches[self.step :].map(self.place))))
+        rate_at = jax.jit(schedule(job.config.optimizer, job.steps))
+        rate_at(self.step)  # compiled here, where it is not timed
+
+        unread = None
+        self.timed_from = (self.step, time.perf_counter())
+        while self.step < job.steps and not self.stop.signal:
+            self.step += 1
+            rate = rate_at(self.step)
+            key_data = np.array([train.seed, self.step], np.uint32)
+            self.state, metrics = self.update(self.state, next(ahead), rate, key_data)
+            if unread:
+                self.report(*unread)
+            unread = (self.step, metrics, rate)
+            if self.is_due(train.eval_every) or self.is_due(train.save_every):
+                self.report(*unread)
+                unread = None
+                self.pause()
+        if unread:
+            self.report(*unread)
+        if self.step > self.saved:
+            log(f"Stopping: saving step {self.step:,}.")
+            self.save()
+
+    def place(self, batch: Batch) -> Batch:
+        return jax.device_put(batch, self.learner.batch_sharding)
+
+    def is_due(self, every: int, step: int | None = None) -> bool:
+        step = step or self.step
+        return step % every == 0 or step == self.job.steps
+
+    def eval_is_due(self) -> bool:
+        has_val = len(self.job.corpus.val) > 0
+        return has_val and self.is_due(self.train.eval_every) and self.step not in self.metrics.val_losses
+
+    def report(self, step: int, metrics: Metrics, rate: jax.Array) -> None:
+        """Waits for one step's metrics, checks them and logs them."""
+        loss, grad_norm = float(metrics.loss), float(metrics.grad_norm)
+        if not math.isfinite(loss + grad_norm):
+            self.diverged(f"the loss is {loss:.4g} and the gradient norm is {grad_norm:.4g}", step)
+        job, now = self.job, time.perf_counter()
+        per_step = job.batch * job.length
+        tokens_per_s = (step - self.timed_from[0]) * per_step / (now - self.timed_from[1])
+        peak = peak_flops(job.device)
+        mfu = peak and tokens_per_s * job.flops_per_token / (peak * self.learner.layout.mesh.size)
+        logged = step == 1 or self.is_due(self.train.log_every, step)
+        self.meter.advance(step, loss, tokens_per_s, mfu, logged)
+        if logged:
+            line = {"step": step, "loss": loss, "lr": float(rate), "grad_norm": grad_norm, "tokens": step * per_step}
+            self.metrics.write(line | {"tokens_per_s": round(tokens_per_s, 1)} | ({"mfu": mfu} if mfu else {}))
+            self.timed_from = (step, now)
+
+    def pause(self) -> None:
+        """Evaluates and saves, as due. A new best is always saved. The time counts toward no step's speed."""
+        began = time.perf_counter()
+        is_best = self.eval_is_due() and self.evaluate()
+        if is_best or self.is_due(self.train.save_every):
+            self.save()
+        self.timed_from = (self.timed_from[0], self.timed_from[1] + time.perf_counter() - began)
+
+    def evaluate(self) -> bool:
+        """Logs the validation loss and says whether it is the best so far. A request to stop abandons it."""
+        job = self.job
+        self.score = self.score or self.learner.compile_score(self.eval_rows, job.length)
+        sums: list[jax.Array] = []
+        targets = 0
+        for batch in validation_batches(job.corpus.val, self.eval_rows, job.length, job.eval_tokens):
+            if self.stop.signal:
+                return False
+            sums.append(self.score(self.state.weights, self.place(batch)))
+            targets += int((batch.targets_BT >= 0).sum())
+            jax.block_until_ready(sums[-2:-1])  # only one batch ahead, so that a stop is soon seen
+        val_loss = sum(map(float, sums)) / targets
+        if not math.isfinite(val_loss):
+            self.diverged(f"the validation loss is {val_loss}", self.step)
+        is_best = val_loss < min(self.metrics.val_losses.values(), default=math.inf)
+        line = {"step": self.step, "val_loss": val_loss}
+        self.metrics.write(line)
+        self.meter.validated(line, is_best)
+        return is_best
+
+    def save(self) -> None:
+        if not _all_finite(self.state):
+            self.diverged("the update made the weights or their moments not finite", self.step)
+        self.metrics.sync()
+        self.saver.save(self.step, self.state._asdict(), self.learner.specs._asdict())
+        self.saved = self.step
+
+    def diverged(self, what: str, step: int) -> NoReturn:
+        self.resources.close()  # which waits for a save in progress
+        steps = saved_steps(self.job.folder)
+        kept = f"The checkpoint of step {steps[-1]:,} is kept" if steps else "No checkpoint had been saved"
+        raise UserError(
+            f"Training stopped at step {step:,} on a value that is not finite: {what}.\n"
+            f"{kept}. Try a lower optimizer.lr or a longer optimizer.warmup, in a new --workdir."
+        )
+
+
+@jax.jit
+def _all_finite(tree: Tree) -> jax.Array:
+    return jnp.array([jnp.isfinite(array).all() for array in jax.tree.leaves(tree)]).all()

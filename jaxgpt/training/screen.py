@@ -1,0 +1,87 @@
+"""What a run shows: a first screen, then a progress bar, or plain lines when piped."""
+
+import math
+
+from rich.progress import BarColumn, Progress, TextColumn
+from rich.table import Column
+
+from jaxgpt.console import console, duration, log, plural
+from jaxgpt.data.batches import count_windows
+from jaxgpt.hardware import cores, peak_flops
+from jaxgpt.model import count_parameters
+from jaxgpt.optim.optimizers import warmup_steps
+from jaxgpt.runs.metrics import Line
+from jaxgpt.training.job import Job
+
+CPU_CORE_FLOPS = 100e9  # a fast core on large products, so that a warning errs on the short side
+LONG_ON_CPU, LONG_ON_ACCELERATOR = 2 * 3600, 2 * 86400
+
+
+def row(label: str, text: str) -> None:
+    log(f"{label:<10}{text}")
+
+
+def first_screen(job: Job, start: int) -> None:
+    config, corpus, learner = job.config, job.corpus, job.learner
+    model, optimizer, kernels, mesh = config.model, config.optimizer, learner.model.kernels, learner.layout.mesh
+    passes = job.steps * job.batch / count_windows(corpus.train, job.length)
+    padded = learner.layout.placed(learner.specs.weights["tokens"]).shape[0]
+
+    row("Model", f"{plural(model.layers, 'layer')}, width {model.width}, {plural(model.heads, 'head')}, "
+        f"context {model.context}: {count_parameters(learner.specs.weights):,} parameters")  # fmt: skip
+    row("Data", config.data.source or "the built-in corpus (Python's standard library)")
+    row("Tokens", f"{len(corpus.train):,} for training, {len(corpus.val):,} for validation; "
+        f"{corpus.tokenizer.name}, {corpus.tokenizer.size:,} ids")  # fmt: skip
+    row(
+        "Devices",
+        f"{mesh.size} × {job.device.device_kind}; mesh " + " × ".join(f"{a} {n}" for a, n in mesh.shape.items()),
+    )
+    row("Kernels", f"{kernels.dtype.dtype.name}, {kernels.attention} attention, {kernels.loss} loss"
+        + (f", vocabulary padded to {padded:,}" if padded != model.vocab else "")
+        + (f" ({kernels.note})" if kernels.note else ""))  # fmt: skip
+    row("Steps", f"{job.steps:,} of {job.batch} × {job.length} tokens: {passes:.3g} passes over the data")
+    row("Schedule", f"{optimizer.kind}, up to {optimizer.lr:g} at step {warmup_steps(optimizer, job.steps):,}, "
+        f"then a cosine to {optimizer.lr * optimizer.floor:g}")  # fmt: skip
+    row("Folder", f"{job.folder}" + (f", resuming from step {start:,}" if start else ""))
+
+    on_cpu = job.device.platform == "cpu"
+    speed = cores() * CPU_CORE_FLOPS if on_cpu else 0.5 * mesh.size * (peak_flops(job.device) or math.inf)
+    seconds = (job.steps - start) * job.batch * job.length * job.flops_per_token / speed
+    if seconds > (LONG_ON_CPU if on_cpu else LONG_ON_ACCELERATOR):
+        log(f"This run will take {duration(seconds)} or more on this machine.", "bold yellow")
+        log("For a model in two minutes, press Ctrl-C and try --config=tiny.", "bold yellow")
+
+
+class Meter:
+    """Shows each line of metrics as it is written."""
+
+    def __init__(self, job: Job, start: int) -> None:
+        self._job = job
+        self._bar = Progress(
+            BarColumn(bar_width=None, table_column=Column(ratio=1)),
+            TextColumn("{task.completed:,}/{task.total:,}  {task.description}"),
+            console=console,
+            expand=True,
+            transient=True,
+            refresh_per_second=4,
+            disable=not console.is_interactive,
+        )
+        self._task = self._bar.add_task("", total=job.steps, completed=start)
+        if console.is_interactive:
+            self._bar.start()
+
+    def advance(self, step: int, loss: float, tokens_per_s: float, mfu: float | None, logged: bool) -> None:
+        job = self._job
+        left = (job.steps - step) * job.batch * job.length / tokens_per_s
+        use = f"  MFU {mfu:.0%}" if mfu else ""
+        text = f"loss {loss:.4f}  {tokens_per_s:,.0f} tokens/s{use}  {duration(left)} left"
+        self._bar.update(self._task, completed=step, description=text)
+        if logged and not console.is_interactive:
+            log(f"step {step:,}/{job.steps:,}  {text}")
+
+    def validated(self, line: Line, is_best: bool) -> None:
+        log(f"step {line['step']:,}/{self._job.steps:,}  validation loss {line['val_loss']:.4f}{'  best' * is_best}")
+
+    def close(self) -> None:
+        if console.is_interactive:
+            self._bar.stop()

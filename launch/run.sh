@@ -1,0 +1,7 @@
+#!/usr/bin/env bash
+# Sets up the environment if needed, then runs `jaxgpt ARGS...`.
+set -euo pipefail
+# shellcheck source=launch/setup.sh
+source "$(dirname "${BASH_SOURCE[0]}")/setup.sh"
+set_up
+JAXGPT_COMMAND=$0 exec "$venv/bin/jaxgpt" "$@"

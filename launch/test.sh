@@ -1,0 +1,14 @@
+#!/usr/bin/env bash
+# Sets up the environment if needed, then runs the linter, the type checker, the import order and the tests.
+# Arguments go to pytest.
+set -euo pipefail
+# shellcheck source=launch/setup.sh
+source "$(dirname "${BASH_SOURCE[0]}")/setup.sh"
+set_up test
+cd "$root"
+export PATH=$venv/bin:$PATH
+ruff check .
+ruff format --check .
+mypy
+lint-imports --no-cache | tail -n 20
+pytest --numprocesses=2 --dist=loadfile "$@"
