@@ -28,8 +28,8 @@ def peak_flops(device: Device) -> float | None:
     return next((tflops * 1e12 for name, tflops in _PEAK_TFLOPS.items() if f" {name} " in kind), None)
 
 
-def memory_bytes(device: Device, devices_in_use: int) -> int:
-    """The memory that one device may fill. CPU devices share the host's, and leave a fifth to other programs."""
-    if limit := (device.memory_stats() or {}).get("bytes_limit"):
+def memory_bytes(mesh: Any) -> int:
+    """The memory that one device of a mesh may fill. CPU devices share the host's, less a fifth."""
+    if limit := (mesh.local_devices[0].memory_stats() or {}).get("bytes_limit"):
         return int(limit)
-    return int(0.8 * psutil.virtual_memory().total / devices_in_use)
+    return int(0.8 * psutil.virtual_memory().total / len(mesh.local_devices))

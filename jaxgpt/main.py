@@ -2,6 +2,7 @@
 
 import io
 import os
+import signal
 import sys
 
 from absl import app, flags, logging
@@ -46,6 +47,8 @@ def _leave_flags_to_commands(argv: list[str]) -> list[str]:
 def run() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what the locale cannot show
+    # Outside the training loop, which saves first, SIGTERM unwinds and so removes half-written files.
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     app.run(main, flags_parser=_leave_flags_to_commands)
 
 

@@ -49,6 +49,11 @@ def shard(array: jax.Array, *axes: str | None) -> jax.Array:
     return jax.lax.with_sharding_constraint(array, partition(*axes))
 
 
+def look_up(table_VD: jax.Array, ids: jax.Array, axis: str | None = None) -> jax.Array:
+    """Rows of a table. Its width is gathered first; left alone, XLA sends the rows between replicas instead."""
+    return shard(jnp.take(shard(table_VD, axis), ids, axis=0, mode="clip"), "rows")
+
+
 @dataclasses.dataclass(frozen=True)
 class Spec:
     """All that is known about a stored array before it exists."""

@@ -160,7 +160,7 @@ def read_tokenizer(folder: Path) -> Tokenizer:
 
 def _gpt2() -> Tiktoken:
     """From GPT-2's files on the hub. tiktoken's own copies are on a host that many clusters cannot reach."""
-    import huggingface_hub
+    import huggingface_hub.utils
 
     def fetch(name: str) -> str:
         cached = huggingface_hub.try_to_load_from_cache(GPT2_REPOSITORY, name)

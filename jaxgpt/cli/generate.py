@@ -1,7 +1,7 @@
 """Write text with a trained model.
 
 jaxgpt generate runs/tiny --prompt="def " --max_new_tokens=300
-jaxgpt generate runs/books --prompt=Once --prompt="In the year" --temperature=0
+jaxgpt generate runs/books --prompt=Once --prompt="In 1850" --temperature=0
 """
 
 import dataclasses

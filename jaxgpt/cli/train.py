@@ -3,7 +3,7 @@
   jaxgpt --config=tiny
   jaxgpt --config=gpt2_small --config.data.source=books/ --workdir=runs/books
 
---config.a.b=VALUE sets any field of the config, such as --config.train.steps=50.
+--config.a.b=VALUE sets any field of the config, as in --config.train.steps=50.
 The same command again resumes the run. Ctrl-C saves it and stops.
 
 Other commands, each with its own --help:
@@ -45,17 +45,17 @@ def main(arguments: list[str]) -> int:
 
     split_cpu(config)
     result = train(config, FLAGS.workdir or Path("runs", Path(FLAGS.config).stem))
-    document = {"workdir": str(result.workdir), "step": result.step, "loss": result.loss, "val_loss": result.val_loss}
+    document = {"workdir": str(result.workdir)}
+    document |= {name: getattr(result, name) for name in ("step", "loss", "val_loss", "peak_memory")}
     if result.stopped_by:
-        show(
-            FLAGS, document | {"finished": False}, f"Stopped at step {result.step:,}. The same command resumes the run."
-        )
+        show(FLAGS, document | {"finished": False}, f"Stopped at step {result.step:,}. The same command resumes.")
         return 128 + result.stopped_by
 
     sample = result.opening + load(result.workdir).generate(result.opening)[0].text
     validation = "" if result.val_loss is None else f", validation loss {result.val_loss:.4f}"
     program = os.environ.get("JAXGPT_COMMAND", "jaxgpt")  # launch/run.sh sets it, since `jaxgpt` is then not on PATH
-    command = shlex.join([program, "generate", str(result.workdir), f"--prompt={' '.join(result.opening.split())}"])
+    prompt = result.opening.strip().partition("\n")[0]
+    command = f"{shlex.join([program, 'generate', str(result.workdir)])} --prompt={shlex.quote(prompt)}"
     summary = f"Finished at step {result.step:,}{validation}. Plot: {result.workdir / PLOT}\nTry next: {command}"
     show(FLAGS, document | {"finished": True, "sample": sample}, f"\n{sample}\n\n{summary}")
     return 0

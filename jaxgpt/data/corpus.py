@@ -48,6 +48,8 @@ def open_corpus(data: Data, length: int, drafts: contextlib.ExitStack) -> Corpus
 
     if val_source is None:
         prepared = tokens(source, data.val_fraction)
+        if data.val_fraction not in (None, prepared.val_fraction):
+            raise UserError(f"{source} was split when it was prepared. Leave out data.val_fraction, or prepare again.")
         train, val = prepared.train, prepared.val
     else:
         _warn_of_overlap(source, val_source)

@@ -32,16 +32,18 @@ def texts(files: Sequence[Path], field: str) -> Iterator[str]:
 @contextlib.contextmanager
 def appearing_whole(folder: Path) -> Iterator[Path]:
     """A draft folder, which becomes `folder` if the block ends well and otherwise leaves no trace."""
-    parent = next(parent for parent in folder.absolute().parents if parent.is_dir())
-    draft = parent / f".{folder.name}.{uuid.uuid4().hex[:8]}.partial"
-    draft.mkdir()
+    new_parents = [parent for parent in folder.parents if not parent.exists()]
+    draft = folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}.partial")
+    draft.mkdir(parents=True)
     try:
         yield draft
-        folder.parent.mkdir(parents=True, exist_ok=True)
         if not is_prepared(folder):  # or another process was quicker
             draft.rename(folder)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+        with contextlib.suppress(OSError):  # at the first that holds anything
+            for parent in new_parents:
+                parent.rmdir()
 
 
 def prepare_sources(
@@ -89,7 +91,7 @@ def prepare(files: Sequence[Path], folder: Path, tokenizer: Tokenizer, field: st
     held = held_out(np.diff(ends, prepend=0), np.array(characters), np.array(ranks), val_fraction)
     stops = np.array(ends)[held > 0]
     _move_out(folder, (stops - held[held > 0]) * dtype.itemsize, stops * dtype.itemsize)
-    write_manifest(folder, tokenizer, len(ends))
+    write_manifest(folder, tokenizer, len(ends), val_fraction)
 
 
 def _tasks(parts: Iterable[str | None]) -> Iterator[list[str | None]]:

@@ -12,6 +12,7 @@ import pyarrow.parquet
 
 from jaxgpt.console import log, plural
 from jaxgpt.errors import UserError
+from jaxgpt.tokenizer import FILE_NAME
 
 Document = Iterable[str]  # its text in blocks, since a file may be larger than memory
 
@@ -52,7 +53,9 @@ def _suffix(path: Path) -> str:
 
 def _in_folder(folder: Path) -> list[Path]:
     names = sorted(glob.glob("**", root_dir=folder, recursive=True))  # which leaves out hidden files
-    files = [folder / name for name in names if not (folder / name).is_dir()]
+    paths = [folder / name for name in names]
+    ours = {path.parent for path in paths if path.name == FILE_NAME}  # a run's metrics.jsonl is not text to learn
+    files = [path for path in paths if not path.is_dir() and ours.isdisjoint(path.parents)]
     taken = [file for file in files if _suffix(file) in IN_FOLDERS]
     if taken and (left := sorted(set(files) - set(taken))):
         log(f"Leaving out {plural(len(left), 'file')} of other kinds, such as {left[0]}.")

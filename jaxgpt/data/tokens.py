@@ -47,6 +47,7 @@ class TokenStream:
 class Prepared:
     folder: Path
     documents: int
+    val_fraction: float | None
     train: TokenStream
     val: TokenStream
 
@@ -59,13 +60,14 @@ class Prepared:
 
 
 def is_prepared(path: Path) -> bool:
-    return (path / MANIFEST).is_file() or (path / "train.bin").is_file()
+    return any(all((path / name).is_file() for name in (mark, FILE_NAME)) for mark in (MANIFEST, "train.bin"))
 
 
-def write_manifest(folder: Path, tokenizer: Tokenizer, documents: int) -> None:
+def write_manifest(folder: Path, tokenizer: Tokenizer, documents: int, val_fraction: float | None) -> None:
     """The last step of preparing: a folder with no manifest is never used."""
     (folder / FILE_NAME).write_text(tokenizer.to_json())
     manifest: dict[str, object] = {"format_version": FORMAT_VERSION, "vocab": tokenizer.size, "documents": documents}
+    manifest["val_fraction"] = val_fraction
     for side in SIDES:
         with open(folder / f"{side}.bin", "rb") as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()
@@ -88,6 +90,6 @@ def open_prepared(folder: Path) -> Prepared:
             ids = np.asarray(np.memmap(path, dtype, "r")) if count else np.zeros(0, dtype)
             return TokenStream([ids], manifest["vocab"], manifest[side]["sha256"])
 
-        return Prepared(folder, manifest["documents"], stream("train"), stream("val"))
+        return Prepared(folder, manifest["documents"], manifest["val_fraction"], stream("train"), stream("val"))
     except (OSError, ValueError, KeyError, TypeError) as error:
-        raise UserError(f"{folder} is not a whole prepared folder ({error}). Delete it and prepare again.") from None
+        raise UserError(f"{folder} is not a whole prepared folder ({error}). Prepare its text again.") from None

@@ -8,6 +8,11 @@ import jax.numpy as jnp
 from jaxgpt.config import Model
 from jaxgpt.hardware import Device
 
+_NVIDIA_OPTIONS = (
+    ("xla_gpu_enable_triton_gemm", False),  # cuBLAS needs far less compiling than XLA's own products
+    ("xla_gpu_dot_merger_threshold_mb", 0),  # joining the q, k and v products costs copies to part them again
+)
+
 
 @dataclasses.dataclass(frozen=True)
 class Kernels:
@@ -42,8 +47,7 @@ def _gpu_kernels(model: Model, device: Device, dtype: Any) -> Kernels:
         return Kernels(dtype or jnp.bfloat16, "reference", "one_pass", 128, note="cuDNN needs an NVIDIA GPU")
     if int(major) < 8:
         return Kernels(dtype or jnp.float32, "reference", "one_pass", 128, note="bf16 and cuDNN need Ampere or later")
-    # cuBLAS is as fast as XLA's own Triton products here, and needs far less compiling.
-    kernels = Kernels(dtype or jnp.bfloat16, "cudnn", "one_pass", 128, (("xla_gpu_enable_triton_gemm", False),))
+    kernels = Kernels(dtype or jnp.bfloat16, "cudnn", "one_pass", 128, _NVIDIA_OPTIONS)
     if model.head_size % 8 or model.head_size > 128:
         note = f"cuDNN takes head sizes that are multiples of 8 up to 128, not {model.head_size}"
         return dataclasses.replace(kernels, attention="reference", note=note)

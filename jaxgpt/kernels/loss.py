@@ -4,12 +4,13 @@ Rows of the table from `vocab` on are padding and take no part. A negative targe
 """
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from jaxgpt.sharding import shard
+from jaxgpt.sharding import look_up, shard
 
 
 def _logits(x_ND: jax.Array, table_VD: jax.Array, vocab: int) -> jax.Array:
@@ -52,13 +53,14 @@ def _backward(vocab: int, saved: tuple, cotangent_N: jax.Array) -> tuple[jax.Arr
     rounded_VD = table_VD.astype(x_ND.dtype)
     scale_N1 = jnp.where(targets_N >= 0, cotangent_N / total_N, 0.0)[:, None]
     targets_N = jnp.maximum(targets_N, 0)
-    dx_ND = scale_N1 * (product("NV,VD->ND", others_NV, rounded_VD) - others_N[:, None] * rounded_VD[targets_N])
+    target_ND = look_up(rounded_VD, targets_N, "vocab")
+    dx_ND = scale_N1 * (product("NV,VD->ND", others_NV, rounded_VD) - others_N[:, None] * target_ND)
     scaled_ND = scale_N1 * x_ND
-    dtable_VD = product("NV,ND->VD", others_NV, scaled_ND.astype(x_ND.dtype))
-    dtable_VD = dtable_VD.at[targets_N].add(-others_N[:, None] * scaled_ND)
+    to_targets_VD = shard(jnp.zeros(table_VD.shape).at[targets_N].add(others_N[:, None] * scaled_ND), "vocab")
+    dtable_VD = product("NV,ND->VD", others_NV, scaled_ND.astype(x_ND.dtype)) - to_targets_VD
     return dx_ND.astype(x_ND.dtype), dtable_VD.astype(table_VD.dtype), None
 
 
 one_pass.defvjp(_forward, _backward)
 
-LOSSES = {"reference": reference, "one_pass": one_pass}
+LOSSES: dict[str, Callable[..., jax.Array]] = {"reference": reference, "one_pass": one_pass}

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxgpt import config
 from jaxgpt.kernels.attention import CAUSAL, attend, causal_mask
-from jaxgpt.model.layer import Context, Layer, dropout, layer
+from jaxgpt.model.base import Context, Layer, dropout, layer
 from jaxgpt.sharding import Tree
 
 

@@ -7,7 +7,7 @@ import flax.linen as nn
 import jax
 
 from jaxgpt import config
-from jaxgpt.model.layer import Layer, layer
+from jaxgpt.model.base import Layer, layer
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "gelu": functools.partial(jax.nn.gelu, approximate=False),
@@ -22,4 +22,6 @@ class Mlp(Layer):
     @nn.compact
     def __call__(self, x_BTD: jax.Array) -> jax.Array:
         hidden_BTF = self.project_in("up", x_BTD, self.options.width or 4 * self.config.width, "hidden")
-        return self.project_out("down", ACTIVATIONS[self.options.activation](hidden_BTF), "hidden")
+        # Recomputed in the backward pass, so that only its input is kept.
+        activation = jax.checkpoint(ACTIVATIONS[self.options.activation])
+        return self.project_out("down", activation(hidden_BTF), "hidden")

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 from jaxgpt.config import Model
 from jaxgpt.kernels import Kernels
 from jaxgpt.kernels.loss import LOSSES
-from jaxgpt.model.layer import Context, dropout, layer
+from jaxgpt.model.base import Context, dropout, layer
 from jaxgpt.model.weights import normal, weight
-from jaxgpt.sharding import Spec, Tree, shard
+from jaxgpt.sharding import Spec, Tree, look_up
 
 
 class Block(nn.Module):
@@ -68,14 +68,13 @@ class Transformer(nn.Module):
         if positions_BT is None:
             positions_BT = jnp.broadcast_to(jnp.arange(tokens_BT.shape[1]), tokens_BT.shape)
         context = Context(positions_BT, segments_BT, dropout_keys_B)
-        x_BTD = jnp.take(self.tokens_VD, tokens_BT, axis=0, mode="clip")
-        x_BTD += jnp.take(self.positions_TD, positions_BT, axis=0, mode="clip")
-        x_BTD = dropout(shard(x_BTD.astype(self.kernels.dtype), "rows"), config.dropout, context, ("embedding",))
-        caches = []
-        for index, old in enumerate(cache or [None] * config.layers):
-            x_BTD, new = Block(config, self.kernels, name=f"block_{index}")(x_BTD, context, old)
-            caches.append(new)
-        return layer(config.norm, config, self.kernels, name="final_norm")(x_BTD), caches, {}
+        x_BTD = look_up(self.tokens_VD, tokens_BT, "vocab") + look_up(self.positions_TD, positions_BT)
+        x_BTD = dropout(x_BTD.astype(self.kernels.dtype), config.dropout, context, ("embedding",))
+        caches = list(cache or [None] * config.layers)
+        for i in range(config.layers):
+            x_BTD, caches[i] = Block(config, self.kernels, name=f"block_{i}")(x_BTD, context, caches[i])
+        final_norm = layer(config.norm, config, self.kernels, name="final_norm")
+        return final_norm(x_BTD), caches, {}
 
     def logits(self, hidden: jax.Array) -> jax.Array:
         """Float32 scores for the next token, with no padded ids. `hidden` is [..., D]."""

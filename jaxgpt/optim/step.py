@@ -70,7 +70,7 @@ class Learner:
             loss, grads = self.gradients(state.weights, batch, key_data, micro_batch)
             grad_norm = optax.tree.norm(grads)
             if self.optimizer.clip is not None:
-                grads = optax.tree.scale(jnp.minimum(1.0, self.optimizer.clip / grad_norm), grads)
+                grads, _ = optax.clip_by_global_norm(self.optimizer.clip).update(grads, optax.EmptyState())
             rule = update_rule(self.optimizer, rate, self.specs.weights)
             updates, optimizer = rule.update(grads, state.optimizer, state.weights)
             return State(optax.apply_updates(state.weights, updates), optimizer), Metrics(loss, grad_norm)

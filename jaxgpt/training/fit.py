@@ -8,8 +8,8 @@ import jax
 from jaxgpt.config import Config, Mesh
 from jaxgpt.errors import UserError, divisors
 from jaxgpt.hardware import cores, memory_bytes
+from jaxgpt.optim.step import Learner
 from jaxgpt.sharding import batch_shards
-from jaxgpt.training.job import Job
 
 # Tokens a pass past which a device gains no speed, and only fills its memory.
 ENOUGH_ON_CPU = 2048
@@ -30,28 +30,30 @@ def split_cpu(config: Config) -> None:
     jax.config.update("jax_num_cpu_devices", max(n for n in divisors(config.train.batch or 1) if n <= most))
 
 
-def check_state_fits(job: Job) -> None:
+def check_state_fits(learner: Learner) -> None:
     """Refuses at once a model whose weights, gradients and moments alone pass a device's memory."""
-    layout, specs = job.learner.layout, job.learner.specs
+    layout, specs = learner.layout, learner.specs
     arrays = map(layout.placed, jax.tree.leaves((specs, specs.weights)))
     needed = sum(math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize for array in arrays)
-    if needed > memory_bytes(job.device, layout.mesh.size):
-        raise _too_large(job, "The weights, gradients and optimizer state need", needed)
+    if needed > memory_bytes(layout.mesh):
+        raise _too_large(learner, "The weights, gradients and optimizer state need", needed)
 
 
-def compile_fitting_step(job: Job) -> tuple[jax.stages.Compiled, int]:
+def compile_fitting_step(
+    learner: Learner, batch: int, length: int, asked: int | None
+) -> tuple[jax.stages.Compiled, int]:
     """The step with the largest micro-batch that fits, by the compiler's own figure, and that micro-batch."""
-    mesh = job.learner.layout.mesh
-    if asked := job.config.train.micro_batch:
+    mesh = learner.layout.mesh
+    if asked:
         candidates = [asked]
     else:
-        enough = ENOUGH_ON_CPU if job.device.platform == "cpu" else ENOUGH_ON_ACCELERATOR
-        candidates = [n for n in divisors(job.batch // batch_shards(mesh)) if n == 1 or n * job.length <= enough]
-    room = 0.95 * memory_bytes(job.device, mesh.size)
+        enough = ENOUGH_ON_CPU if mesh.devices.flat[0].platform == "cpu" else ENOUGH_ON_ACCELERATOR
+        candidates = [n for n in divisors(batch // batch_shards(mesh)) if n == 1 or n * length <= enough]
+    room = 0.95 * memory_bytes(mesh)
     while True:
         micro_batch = candidates.pop()
         try:
-            step = job.learner.compile_step(job.batch, job.length, micro_batch)
+            step = learner.compile_step(batch, length, micro_batch)
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
@@ -63,7 +65,7 @@ def compile_fitting_step(job: Job) -> tuple[jax.stages.Compiled, int]:
             smaller = micro_batch * (room - state) / scratch
         candidates = [n for n in candidates if n <= max(1, smaller)]
         if not candidates:
-            raise _too_large(job, f"A step with train.micro_batch={micro_batch} needs", needed)
+            raise _too_large(learner, f"A step with train.micro_batch={micro_batch} needs", needed)
 
 
 def step_memory(step: jax.stages.Compiled) -> tuple[int, int]:
@@ -74,8 +76,8 @@ def step_memory(step: jax.stages.Compiled) -> tuple[int, int]:
     return held, memory.temp_size_in_bytes
 
 
-def _too_large(job: Job, what: str, needed: int | None) -> UserError:
-    limit = memory_bytes(job.device, job.learner.layout.mesh.size)
+def _too_large(learner: Learner, what: str, needed: int | None) -> UserError:
+    limit = memory_bytes(learner.layout.mesh)
     amount = f"{needed / 2**30:,.1f} GiB" if needed else "more"
     return UserError(
         f"{what} {amount} on each device, which has {limit / 2**30:,.1f} GiB to give.\n"

@@ -13,10 +13,11 @@ from jaxgpt.data.corpus import Corpus, open_corpus
 from jaxgpt.errors import UserError, nearest_divisors
 from jaxgpt.hardware import Device
 from jaxgpt.kernels import choose_kernels
-from jaxgpt.model import Transformer, count_parameters, declared_weights
+from jaxgpt.model import Transformer, count_parameters
 from jaxgpt.optim.step import Learner
 from jaxgpt.runs.folder import Record, check_same_config, check_same_data, earlier_record
 from jaxgpt.sharding import Layout, batch_shards, check_divides, make_mesh
+from jaxgpt.training.fit import check_state_fits
 
 LARGEST_BATCH = 524_288  # tokens
 UPDATES_A_PASS = 500  # at least, if the batch is left to us
@@ -59,8 +60,7 @@ def plan_job(config: Config, folder: Path) -> Job:
         check_same_config(folder, earlier.config, same_vocab)
 
     mesh = make_mesh(config.mesh, jax.devices())
-    check_divides(mesh, "heads", config.model.heads)
-    Layout(mesh).check(declared_weights(Transformer(dataclasses.replace(config.model, layers=1, vocab=1))))
+    _checked_learner(override(config, {"model.vocab": config.model.vocab or 1}), mesh)
     if config.train.batch:
         _check_batch(config.train.batch, config.train.micro_batch, batch_shards(mesh))
 
@@ -70,12 +70,20 @@ def plan_job(config: Config, folder: Path) -> Job:
         if earlier:
             check_same_data(folder, earlier, config, corpus.digests)
             check_same_config(folder, earlier.config, config)
+        learner = _checked_learner(config, mesh)
 
-    kernels = choose_kernels(config.model, mesh.devices.flat[0])
-    learner = Learner(Transformer(config.model, kernels), config.optimizer, Layout(mesh, kernels.vocab_multiple))
     train = config.train
     assert train.steps and train.batch and train.eval_tokens
     return Job(config, folder, corpus, learner, earlier, train.steps, train.batch, length, train.eval_tokens)
+
+
+def _checked_learner(config: Config, mesh: jax.sharding.Mesh) -> Learner:
+    kernels = choose_kernels(config.model, mesh.devices.flat[0])
+    learner = Learner(Transformer(config.model, kernels), config.optimizer, Layout(mesh, kernels.vocab_multiple))
+    check_divides(mesh, "heads", config.model.heads)
+    learner.layout.check(learner.specs.weights)
+    check_state_fits(learner)
+    return learner
 
 
 def _as_before(config: Config, earlier: Config) -> Config:

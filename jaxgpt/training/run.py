@@ -15,7 +15,7 @@ from jaxgpt.runs.folder import PLOT, Record, earlier_record, locked, write_recor
 from jaxgpt.runs.metrics import read_metrics, series
 from jaxgpt.runs.plot import plot_loss
 from jaxgpt.sharding import batch_shards
-from jaxgpt.training.fit import check_state_fits, compile_fitting_step, step_memory
+from jaxgpt.training.fit import compile_fitting_step, step_memory
 from jaxgpt.training.job import Job, plan_job
 from jaxgpt.training.loop import Loop
 from jaxgpt.training.screen import first_screen, row
@@ -27,6 +27,7 @@ class Result:
     step: int
     loss: float | None  # the last that was logged
     val_loss: float | None
+    peak_memory: int | None  # bytes on the first device, where it keeps count
     stopped_by: int | None  # the signal that ended the run before its last step, if one did
     opening: str  # the first words of the validation text: a prompt that suits the model
 
@@ -55,10 +56,9 @@ def train(config: Config, workdir: str | os.PathLike) -> Result:
 def _start(job: Job, step: int, resources: contextlib.ExitStack) -> Loop:
     """A new run's folder is made only once its step is known to fit."""
     learner = job.learner
-    check_state_fits(job)
     first_screen(job, step)
     with console.status("Compiling the step"):
-        update, micro_batch = compile_fitting_step(job)
+        update, micro_batch = compile_fitting_step(learner, job.batch, job.length, job.config.train.micro_batch)
         passes = job.batch // batch_shards(learner.layout.mesh) // micro_batch
         row(
             "Memory",
@@ -82,4 +82,7 @@ def _result(job: Job, step: int, stopped_by: int | None) -> Result:
     loss, val_loss = (next(reversed(series(lines, name).values()), None) for name in ("loss", "val_loss"))
     corpus = job.corpus
     ids = (corpus.val if len(corpus.val) else corpus.train).read(0, min(8, job.length // 2))
-    return Result(job.folder, step, loss, val_loss, stopped_by, corpus.tokenizer.decode(ids).strip("\ufffd"))
+    peak_memory = (job.device.memory_stats() or {}).get("peak_bytes_in_use")
+    return Result(
+        job.folder, step, loss, val_loss, peak_memory, stopped_by, corpus.tokenizer.decode(ids).strip("\ufffd")
+    )

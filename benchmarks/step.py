@@ -1,0 +1,124 @@
+"""Times the training step beside the PyTorch baseline, on the CPU or one GPU.
+
+    python benchmarks/step.py                            # GPT-2 small
+    python benchmarks/step.py --config=char_cpu --data=shakespeare.txt
+
+jaxgpt runs through its command line, and its speed is read from metrics.jsonl, so data and logging count.
+The sides take turns, each in a process of its own, on the same batches. Each is reported at its best batch.
+"""
+
+import concurrent.futures
+import contextlib
+import json
+import multiprocessing
+import os
+import platform
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from absl import app, flags
+
+from jaxgpt.config import Config, load_experiment, override
+from jaxgpt.hardware import cores
+from jaxgpt.runs.folder import read_record
+from jaxgpt.runs.metrics import read_metrics
+
+CONFIG = flags.DEFINE_string("config", "gpt2_small", "The experiment.")
+DATA = flags.DEFINE_string("data", None, "The data.source. Default: the built-in corpus.")
+BATCHES = flags.DEFINE_list("batches", None, "Default: the experiment's; or 32,64 on GPU and 1,2 on CPU.")
+STEPS = flags.DEFINE_integer("steps", None, "Updates in one timing. Default: 20 on GPU; on CPU, suits the model.")
+TIMINGS = flags.DEFINE_integer("timings", 3, "Timings in one turn, after one that warms up.")
+ROUNDS = flags.DEFINE_integer("rounds", 2, "Turns for each side and batch.")
+
+
+def apart(function: Callable, *arguments: object) -> Any:
+    """Calls `function` in a new process, which gives back the device's memory when it ends."""
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def accelerator() -> str | None:
+    import jax
+
+    return None if jax.default_backend() == "cpu" else jax.devices()[0].device_kind
+
+
+def processor() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    name = next((line.partition(": ")[2] for line in lines if line.startswith("model name")), platform.machine())
+    return f"{cores()} cores of {name}"
+
+
+def time_jaxgpt(changes: dict[str, object], timings: int, steps: int) -> tuple[dict, Config]:
+    total = timings * steps
+    changes = changes | {"train.steps": total, "train.log_every": steps, "train.eval_tokens": 1}
+    changes |= {"train.eval_every": total, "train.save_every": total}
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", "jaxgpt.main", f"--config={CONFIG.value}", f"--workdir={folder}", "--json"]
+        command += [f"--config.{name}={value}" for name, value in changes.items()]
+        done = subprocess.run(command, capture_output=True, text=True)
+        if done.returncode:
+            sys.exit(done.stderr)
+        lines = [line for line in read_metrics(Path(folder)) if "loss" in line and line["step"] % steps == 0]
+        config = read_record(Path(folder)).config
+    speeds = [line["tokens_per_s"] for line in lines]
+    mfu_per_speed = lines[-1].get("mfu", 0) / speeds[-1]
+    return {"speeds": speeds, "mfu_per_speed": mfu_per_speed, **json.loads(done.stdout)}, config
+
+
+def time_baseline(config: Config, timings: int, steps: int) -> dict:
+    from torch_gpt import time_steps
+
+    from jaxgpt.data.batches import prefetched, training_batches
+    from jaxgpt.data.corpus import open_corpus
+
+    train = config.train
+    with contextlib.ExitStack() as drafts:
+        tokens = open_corpus(config.data, train.length, drafts).train
+    batches = training_batches(tokens, train.batch, train.length, train.seed, train.steps)
+    return time_steps(config, prefetched(batches), timings, steps)
+
+
+def main(argv: list[str]) -> None:
+    for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):  # they hold BLAS to an older processor's kernels
+        os.environ.pop(name, None)
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
+    gpu = apart(accelerator)
+    config = override(load_experiment(CONFIG.value), {"data.source": DATA.value})
+    batches = BATCHES.value or ([config.train.batch] if config.train.batch else [32, 64] if gpu else [1, 2])
+    steps = STEPS.value or (20 if gpu else 100 if config.model.width <= 256 else 2)
+
+    speeds: dict[tuple[str, int], list[float]] = {}
+    memory = {}
+    for batch in list(map(int, batches)) * ROUNDS.value:
+        print(f"Timing a batch of {batch}", file=sys.stderr)
+        ours, resolved = time_jaxgpt({"data.source": DATA.value, "train.batch": batch}, TIMINGS.value + 1, steps)
+        theirs = apart(time_baseline, resolved, TIMINGS.value + 1, steps)
+        if gpu and theirs["peak_memory"] is None:
+            sys.exit("JAX found a GPU and PyTorch did not. Install a CUDA build of PyTorch.")
+        for side, result in (("jaxgpt", ours), ("PyTorch", theirs)):
+            speeds.setdefault((side, batch), []).extend(result["speeds"][1:])
+            memory[side, batch] = result["peak_memory"]
+
+    print(f"{CONFIG.value} on {gpu or processor()}; jax {version('jax')}, torch {theirs['version']}")
+    print(f"{'':8}{'batch':>6}{'tokens/s':>11}{'range':>22}{'MFU':>6}{'peak GiB':>10}")
+    best: dict[str, float] = {}
+    for (side, batch), values in sorted(speeds.items()):
+        median = statistics.median(values)
+        best[side] = max(median, best.get(side, 0))
+        spread = f"{min(values):,.0f} to {max(values):,.0f}"
+        mfu = f"{median * ours['mfu_per_speed']:.0%}" if ours["mfu_per_speed"] else "-"
+        peak = f"{memory[side, batch] / 2**30:.1f}" if memory[side, batch] else "-"
+        print(f"{side:8}{batch:>6}{median:>11,.0f}{spread:>22}{mfu:>6}{peak:>10}")
+    print(f"jaxgpt is {best['jaxgpt'] / best['PyTorch']:.2f}× the baseline.")
+
+
+if __name__ == "__main__":
+    app.run(main)

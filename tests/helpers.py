@@ -1,0 +1,84 @@
+"""Small models in which every axis has its own size, with weights large enough that a swap fails."""
+
+import dataclasses
+import functools
+import random
+
+import jax
+import numpy as np
+
+from jaxgpt import config
+from jaxgpt.data.batches import Batch
+from jaxgpt.kernels import Kernels
+from jaxgpt.model import Transformer, declared_weights
+from jaxgpt.optim.step import Learner
+from jaxgpt.runs.metrics import read_metrics
+from jaxgpt.sharding import Layout, make_mesh
+
+BASE = config.Model(layers=2, width=48, heads=6, context=40, vocab=67)
+MODELS = {
+    "gpt2": BASE,
+    "untied_relu": dataclasses.replace(BASE, tied=False, bias=False, mlp=config.Mlp(activation="relu", width=36)),
+    "dropout_sigmoid": dataclasses.replace(
+        BASE, dropout=0.2, attention=config.MultiHead(dropout=0.1), mlp=config.Mlp(activation="gelu_sigmoid")
+    ),
+}
+TUNED = Kernels(attention="blocked", loss="one_pass", vocab_multiple=16)
+
+
+def large_weights(model, seed=0):
+    rng = np.random.default_rng(seed)
+
+    def draw(path, spec):
+        return (rng.normal(size=spec.shape) * 0.25 + (path[-1].key == "scale")).astype(np.float32)
+
+    return jax.tree.map_with_path(draw, declared_weights(model))
+
+
+def random_ids(*shape, seed=0, vocab=BASE.vocab):
+    return np.random.default_rng(seed).integers(vocab, size=shape, dtype=np.int32)
+
+
+def random_batch(rows, length=10, seed=0):
+    """Rows have different numbers of scored targets, and the first has none."""
+    ids = random_ids(rows, length + 1, seed=seed)
+    scored = np.arange(length) < (np.arange(rows) * 3 % (length + 1))[:, None]
+    return Batch(ids[:, :-1], np.where(scored, ids[:, 1:], -100).astype(np.int32))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def full_logits(model, weights, tokens, positions=None, segments=None):
+    hidden, _, _ = model.apply({"params": weights}, tokens, positions, segments)
+    return model.apply({"params": weights}, hidden, method="logits")
+
+
+def learner_on(data=1, fsdp=1, tensor=1, *, model=BASE, kernels=TUNED, **optimizer):
+    mesh = make_mesh(config.Mesh(data=data, fsdp=fsdp, tensor=tensor), jax.devices("cpu")[: data * fsdp * tensor])
+    return Learner(Transformer(model, kernels), config.AdamW(**optimizer), Layout(mesh, kernels.vocab_multiple))
+
+
+def prose(sentences, seed=0):
+    rng = random.Random(seed)
+    parts = (["The cat", "A dog", "My aunt"], ["sees", "likes", "paints"], ["the moon", "a ship", "green tea"])
+    return "".join(" ".join(map(rng.choice, parts)) + ".\n" for _ in range(sentences))
+
+
+def small_run(source, **changes):
+    """A config that compiles in a second or two. `train__steps=3` stands for `train.steps`."""
+    base = config.Config(
+        model=config.Model(layers=1, width=24, heads=2, context=16, dropout=0.1),
+        data=config.Data(source=str(source), tokenizer="bytes"),
+        train=config.Train(steps=10, batch=4, log_every=1, eval_every=5, save_every=5, eval_tokens=200),
+        optimizer=config.AdamW(lr=1e-2),
+        mesh=config.Mesh(data=1),
+    )
+    return config.override(base, {name.replace("__", "."): value for name, value in changes.items()})
+
+
+def untimed(folder):
+    """The lines of metrics.jsonl without what depends on the clock."""
+    return [{k: v for k, v in line.items() if k not in ("tokens_per_s", "mfu")} for line in read_metrics(folder)]
+
+
+def snapshot(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}

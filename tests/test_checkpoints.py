@@ -1,0 +1,88 @@
+import dataclasses
+import errno
+import time
+from pathlib import Path
+
+import chex
+import jax
+import pytest
+from orbax.checkpoint._src.path import atomicity
+
+from jaxgpt.errors import UserError
+from jaxgpt.kernels import Kernels
+from jaxgpt.runs.checkpoints import Saver, restore, saved_steps
+from tests.helpers import BASE, learner_on
+
+MODEL = dataclasses.replace(BASE, layers=1)
+
+
+def save_steps(folder, steps, learner=None, keep=9, val_losses=None):
+    """Saves a state that differs at each step, and overwrites its memory as soon as `save` returns."""
+    learner = learner or learner_on(model=MODEL)
+    saver, state = Saver(folder, learner.layout, keep, val_losses or {}), learner.create_state(0)
+    double = jax.jit(lambda state: jax.tree.map(lambda array: array * 2, state), donate_argnums=0)
+    try:
+        for step in steps:
+            saver.save(step, state._asdict(), learner.specs._asdict())
+            state = double(state)
+    finally:
+        saver.close()
+
+
+def before_commit(monkeypatch, action):
+    commit = atomicity.AtomicRenameTemporaryPath.finalize
+
+    async def finalize(self, *args, **kwargs):
+        action(self.get_final().name)
+        return await commit(self, *args, **kwargs)
+
+    monkeypatch.setattr(atomicity.AtomicRenameTemporaryPath, "finalize", finalize)
+
+
+def test_a_checkpoint_opens_on_any_mesh_and_padding(tmp_path):
+    save_steps(tmp_path, [1], learner_on(2, 2, 3, model=MODEL))
+    for learner in (learner_on(model=MODEL, kernels=Kernels()), learner_on(1, 3, 2, model=MODEL)):
+        restored, fresh = restore(tmp_path, 1, learner.specs._asdict(), learner.layout), learner.create_state(0)
+        chex.assert_trees_all_equal(restored, fresh._asdict())
+        assert jax.tree.map(lambda array: array.sharding, restored) == learner.layout.shardings(learner.specs._asdict())
+
+
+def test_the_latest_and_the_best_are_kept_under_a_relative_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save_steps(Path("out/run"), [1, 2, 3, 4, 5], keep=2, val_losses={1: 2.0, 2: 1.0, 3: 3.0, 5: 4.0})
+    assert saved_steps(tmp_path / "out/run") == [2, 4, 5]
+
+
+def test_a_slow_writer_loses_no_save_and_sees_no_later_weights(tmp_path, monkeypatch):
+    before_commit(monkeypatch, lambda name: time.sleep(0.2))
+    save_steps(tmp_path, [5, 6, 7])
+    learner = learner_on(model=MODEL)
+    for doublings, step in enumerate([5, 6, 7]):
+        weights = restore(tmp_path, step, {"weights": learner.specs.weights}, learner.layout)["weights"]
+        right = jax.tree.map(lambda array, n=doublings: array * 2**n, learner.create_state(0).weights)
+        chex.assert_trees_all_equal(weights, right)
+
+
+def test_a_full_disk_is_reported_and_spares_the_checkpoint_before(tmp_path, monkeypatch):
+    def full_at_seven(name):
+        if name == "7":
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    before_commit(monkeypatch, full_at_seven)
+    with pytest.raises(UserError, match=r"(?s)No space left.*\[5\] are whole"):
+        save_steps(tmp_path, [5, 7], keep=1)
+    learner = learner_on(model=MODEL)
+    chex.assert_tree_all_finite(restore(tmp_path, 5, learner.specs._asdict(), learner.layout))
+
+
+def test_a_checkpoint_of_another_shape_or_with_a_file_missing_is_refused(tmp_path):
+    save_steps(tmp_path, [1])
+    for changes in ({"layers": 2}, {"vocab": 60}, {"bias": False}):
+        learner = learner_on(model=dataclasses.replace(MODEL, **changes))
+        with pytest.raises(UserError, match="cannot be read"):
+            restore(tmp_path, 1, {"weights": learner.specs.weights}, learner.layout)
+    files = [path for path in (tmp_path / "checkpoints/1/weights").rglob("*") if path.is_file()]
+    max(files, key=lambda path: path.stat().st_size).unlink()
+    learner = learner_on(model=MODEL)
+    with pytest.raises(UserError, match="cannot be read"):
+        restore(tmp_path, 1, {"weights": learner.specs.weights}, learner.layout)

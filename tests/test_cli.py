@@ -1,0 +1,143 @@
+"""The program as users run it, in processes of its own."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+from jaxgpt import main
+from jaxgpt.console import printable
+from jaxgpt.runs.checkpoints import saved_steps
+from jaxgpt.runs.metrics import read_metrics
+from tests.helpers import untimed
+
+JAXGPT = [sys.executable, "-m", "jaxgpt.main"]
+
+
+def run(*arguments, **environment):
+    command = [*JAXGPT, *map(str, arguments)]
+    environment = os.environ | {"JAX_PLATFORMS": "cpu"} | environment
+    return subprocess.run(command, capture_output=True, text=True, env=environment, timeout=500)
+
+
+@pytest.fixture(scope="module")
+def arguments(text_file):
+    changes = {"data.source": text_file, "model.layers": 1, "model.width": 32, "model.dropout": 0.1, "train.steps": 400}
+    changes |= {"train.log_every": 1, "train.eval_every": 100, "train.save_every": 40, "train.eval_tokens": 1000}
+    return ["--config=tiny", *(f"--config.{name}={value}" for name, value in changes.items())]
+
+
+@pytest.fixture(scope="module")
+def unbroken(arguments, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cli") / "a run"
+    done = run(*arguments, f"--workdir={folder}")
+    assert done.returncode == 0, done.stderr
+    return folder, done
+
+
+def signalled(arguments, folder, number, when):
+    command = [*JAXGPT, *arguments, f"--workdir={folder}"]
+    child = subprocess.Popen(command, stderr=subprocess.DEVNULL, env=os.environ | {"JAX_PLATFORMS": "cpu"})
+    try:
+        deadline = time.monotonic() + 200
+        while not when():
+            assert child.poll() is None and time.monotonic() < deadline
+            time.sleep(0.002)
+        child.send_signal(number)
+        return child.wait(200)
+    finally:
+        child.kill()
+
+
+def test_what_a_run_prints(unbroken):
+    folder, done = unbroken
+    labels = [line.split()[0] for line in done.stderr.splitlines()]
+    assert labels[:9] == ["Model", "Data", "Tokens", "Devices", "Kernels", "Steps", "Schedule", "Folder", "Memory"]
+    assert set(labels[9:]) == {"step"}  # and so no library's warnings
+    assert "\x1b" not in done.stderr and "tokens/s" in done.stderr
+    assert f"Try next: jaxgpt generate '{folder}'" in done.stdout
+
+
+def test_a_killed_run_logs_what_an_unbroken_one_does(arguments, unbroken, tmp_path):
+    def mid_save():
+        return saved_steps(tmp_path) and any((tmp_path / "checkpoints").glob("*tmp*"))
+
+    def past(step):
+        return lambda: any(line["step"] > step for line in read_metrics(tmp_path))
+
+    assert signalled(arguments, tmp_path, signal.SIGKILL, mid_save) == -signal.SIGKILL
+    assert signalled(arguments, tmp_path, signal.SIGTERM, past(130)) == 128 + signal.SIGTERM
+    assert saved_steps(tmp_path)[-1] == read_metrics(tmp_path)[-1]["step"]
+    assert signalled(arguments, tmp_path, signal.SIGKILL, past(255)) == -signal.SIGKILL
+    result = json.loads(run(*arguments, f"--workdir={tmp_path}", "--json").stdout)
+    assert (result["step"], result["finished"]) == (400, True)
+    assert untimed(tmp_path) == untimed(unbroken[0])
+    assert all(path.name.isdecimal() for path in (tmp_path / "checkpoints").iterdir())
+
+
+def test_a_moved_folder_generates_alone(unbroken, tmp_path):
+    moved = shutil.copytree(unbroken[0], tmp_path / "moved")
+    command = ["generate", moved, "--prompt=The cat", "--prompt=A dog pain", "--temperature=0", "--max_new_tokens=30"]
+    done = run(*command, "--json", JAXGPT_CACHE=str(tmp_path / "empty"), HF_HUB_OFFLINE="1")
+    first, second = json.loads(done.stdout)
+    assert "step 400" in done.stderr
+    assert first["text"].split()[0] in ("sees", "likes", "paints") and second["text"].startswith("ts ")
+    assert (len(first["tokens"]), first["finish_reason"]) == (30, "length")
+    assert run(*command, "--nocache").stdout.startswith(f"The cat{first['text']}\n")
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["genrate"], "Did you mean generate"),
+        (["--workdir=x"], "--config=tiny"),
+        (["--config=tinny"], "Did you mean tiny"),
+        (["--config=tiny", "--wrkdir=x"], "Did you mean --workdir"),
+        (["--config=tiny", "--config.train.steps"], "needs a value"),
+        (["--config=tiny", "--config.train.steps", "few"], "train.steps cannot be 'few'"),
+        (["--config=tiny", "--config.data.source=a.txt", "b.txt"], "Quote a glob"),
+        (["generate", "nowhere"], "not a run folder"),
+        (["generate", "nowhere", "--top_k=many"], "top_k"),
+        (["generate", "nowhere", "--dtype=int4"], "float32"),
+        (["prepare", "nothing.txt", "--out=x"], "Nothing matches"),
+    ],
+)
+def test_a_mistake_gets_a_line_or_two(words, message, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert main.main(["jaxgpt", *words]) == 1
+    out, err = capsys.readouterr()
+    assert message in err and len(err.splitlines()) <= 2 and not out
+    assert not list(tmp_path.iterdir())
+
+
+def test_help_needs_no_jax_and_importing_starts_no_back_end():
+    script = """if True:
+        import sys, jaxgpt, jaxgpt.main
+        for name in jaxgpt.main.COMMANDS:
+            assert jaxgpt.main.main(["jaxgpt", name, "--help"]) == 0
+        assert "jax" not in sys.modules
+        import jax
+        settings = dict(jax.config.values)
+        jaxgpt.load, jaxgpt.train
+        assert dict(jax.config.values) == settings
+        jax.config.update("jax_num_cpu_devices", 2)  # raises once a back end has started
+    """
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert all(flag in done.stdout for flag in ("--workdir", "--nocache", "--val_fraction"))
+    assert max(map(len, done.stdout.splitlines())) <= 80
+
+
+def test_control_characters_are_shown_and_not_obeyed():
+    assert printable("a\x1b[2J\r\x9b\tb\né") == "a\\x1b[2J\\x0d\\x9b\tb\né"
+
+
+def test_char_cpu_matches_nanogpt(real_data, tmp_path):
+    source = f"--config.data.source={real_data / 'shakespeare.txt'}"
+    result = json.loads(run("--config=char_cpu", source, f"--workdir={tmp_path}", "--json").stdout)
+    assert result["step"] == 2000 and 1.85 < result["val_loss"] <= 1.93

@@ -1,0 +1,90 @@
+import dataclasses
+import json
+
+import pytest
+
+from jaxgpt.config import Attention, Config, Mlp, Model, from_dict, load_experiment, override, to_dict
+from jaxgpt.config.experiments import shipped_experiments
+from jaxgpt.errors import UserError
+
+
+@pytest.mark.parametrize("name", shipped_experiments())
+def test_shipped_experiments_survive_json(name):
+    config = load_experiment(name)
+    assert from_dict(json.loads(json.dumps(to_dict(config)))) == config
+    assert load_experiment(str(shipped_experiments()[name])) == config
+
+
+def test_configs_are_frozen():
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        Config().model.width = 1
+
+
+def test_text_takes_the_type_of_its_field():
+    changes = {"optimizer.lr": "3e-4", "model.bias": "false", "train.steps": "12", "optimizer.clip": "None"}
+    config = override(Config(), changes | {"model.mlp.activation": "relu", "data.source": "123"})
+    assert (config.optimizer.lr, config.train.steps, config.optimizer.clip) == (0.0003, 12, None)
+    assert config.model.bias is False
+    assert (config.model.mlp, config.data.source) == (Mlp(activation="relu"), "123")
+
+
+def test_epochs_replace_the_experiments_steps_but_not_the_users():
+    tiny = load_experiment("tiny")
+    assert override(tiny, {"train.epochs": "2"}).train.steps is None
+    assert override(tiny, {"train.steps": "7", "train.epochs": "2"}).train.steps == 7
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"train.stpes": "1"}, "Did you mean steps"),
+        ({"optimizer.lerning_rate": "1"}, "no config field optimizer.lerning_rate.*lr"),
+        ({"train.lr": "1"}, "Did you mean optimizer.lr"),
+        ({"modle.foo": "1"}, "Did you mean model"),
+        ({"model.width.x": "1"}, "no config field model.width.x"),
+        ({"model": "1"}, "group of fields"),
+        ({"model.layers": "many"}, "model.layers cannot be 'many'.*integer"),
+        ({"model.layers": "2.5"}, "model.layers"),
+        ({"model.layers": "None"}, "model.layers"),
+        ({"train.batch": "0"}, "train.batch.*greater than 0"),
+        ({"optimizer.lr": "nan"}, "optimizer.lr.*finite"),
+        ({"optimizer.warmup": "100"}, "optimizer.warmup"),
+        ({"model.mlp.activation": "swish"}, "model.mlp.activation.*gelu_tanh"),
+        ({"model.mlp.kind": "mpl"}, "mlp"),
+        ({"model.heads": "7"}, "model.heads=7 does not divide model.width=768; try 6 or 8"),
+        ({"train.length": "2000"}, "past model.context=1024"),
+    ],
+)
+def test_mistakes_are_named(changes, message):
+    with pytest.raises(UserError, match=message):
+        override(Config(), changes)
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (
+            "def get_config():\n    return Config(model=Model(widht=3))",
+            "line 3: Model has no field widht. Did you mean width",
+        ),
+        ("def get_config():\n    return 1 / 0", "line 3: ZeroDivisionError"),
+        ("def get_config(:", "SyntaxError"),
+        ("config = Config()", "must define get_config"),
+    ],
+)
+def test_faults_in_an_experiment_file(tmp_path, body, message):
+    (tmp_path / "mine.py").write_text(f"from jaxgpt.config import Config, Model\n{body}\n")
+    with pytest.raises(UserError, match=message):
+        load_experiment(str(tmp_path / "mine.py"))
+
+
+def test_a_variant_is_stored_by_name_and_an_unknown_one_names_its_module():
+    class Windowed(Attention, kind="test_windowed"):
+        window: int = 4
+
+    config = Config(model=Model(attention=Windowed(window=9)))
+    stored = to_dict(config)
+    assert from_dict(stored) == config
+    del Attention.kinds["test_windowed"]
+    with pytest.raises(UserError, match=r"test_windowed.*Import tests\.test_config"):
+        from_dict(stored)

@@ -1,0 +1,153 @@
+import dataclasses
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from jaxgpt.api import LanguageModel
+from jaxgpt.errors import UserError
+from jaxgpt.generate.decoding import Decoder
+from jaxgpt.generate.sampling import checked_sampling, filtered, sample
+from jaxgpt.model import Transformer
+from jaxgpt.sharding import resize
+from jaxgpt.tokenizer import Chars
+from tests.helpers import BASE, MODELS, TUNED, full_logits, large_weights
+
+TOKENIZER = Chars("".join(map(chr, range(60, 60 + BASE.vocab - 1))))
+PROMPTS = ["a", "Hello", "SeventeenLetters_"]
+filtered, sample = jax.jit(filtered), jax.jit(sample)
+
+
+def language_model(config):
+    model = Transformer(config, TUNED)
+    weights = large_weights(model)
+    weights["positions"] *= 3  # or greedy text soon repeats one token
+    return LanguageModel(model, weights, TOKENIZER, 0)
+
+
+def greedy_by_full_passes(lm, prompt, count):
+    window, new, context = TOKENIZER.encode(prompt).tolist(), [], lm.model.config.context
+    while len(new) < count:
+        window = window if len(window) <= context else window[-(context // 2) :]
+        logits = full_logits(lm.model, lm.weights, np.array([window + [0] * (context - len(window))]))
+        if (token := int(np.asarray(logits)[0, len(window) - 1].argmax())) == TOKENIZER.end_of_text:
+            break
+        new.append(token)
+        window.append(token)
+    return new
+
+
+def kept(probabilities, top_k=None, top_p=1.0):
+    logits = filtered(np.log(np.array([probabilities], np.float32)), checked_sampling(1.0, top_k, top_p))
+    return np.flatnonzero(np.isfinite(logits[0])).tolist()
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_cached_decoding_equals_full_passes_also_past_the_context(name):
+    lm = language_model(MODELS[name])
+    prompts = [*PROMPTS, "x" * BASE.context]
+    right = [greedy_by_full_passes(lm, prompt, 70) for prompt in prompts]
+    assert max(map(len, right)) > BASE.context and len({token for row in right for token in row}) > 5
+    for cache in (True, False):
+        assert [row.tokens for row in lm.generate(prompts, max_new_tokens=70, temperature=0, cache=cache)] == right
+
+
+@pytest.mark.parametrize("options", [{"temperature": 0}, {"temperature": 1.5, "top_k": 30, "top_p": 0.95, "seed": 3}])
+def test_a_prompt_in_a_batch_equals_the_prompt_alone(options):
+    lm = language_model(BASE)
+    alone = [lm.generate(prompt, max_new_tokens=50, **options)[0] for prompt in PROMPTS]
+    assert lm.generate(PROMPTS, max_new_tokens=50, **options) == alone
+    assert lm.generate(PROMPTS[::-1], max_new_tokens=50, **options) == alone[::-1]
+
+
+def test_seeds_and_repeated_prompts_give_new_text():
+    lm = language_model(BASE)
+    rows = [row for seed in (0, 1) for row in lm.generate(["a"] * 3, max_new_tokens=20, temperature=2, seed=seed)]
+    assert len({row.text for row in rows}) == 6
+
+
+def test_rows_end_at_end_of_text_or_at_the_length():
+    lm = language_model(BASE)
+    rows = lm.generate([""] * 30, max_new_tokens=37, temperature=100)
+    assert {row.finish_reason for row in rows} == {"stop", "length"}
+    for row in rows:
+        assert (row.finish_reason == "length") == (len(row.tokens) == len(row.text) == 37)
+        assert TOKENIZER.end_of_text not in row.tokens
+    assert lm.generate("a", max_new_tokens=0)[0].text == ""
+    assert lm.generate([]) == []
+
+
+def test_padding_and_ids_that_the_tokenizer_lacks_are_never_drawn():
+    lm = language_model(dataclasses.replace(BASE, vocab=70, tied=False))
+    lm.weights["final_norm"]["bias"] += 1
+    lm.weights["head"] = resize(jnp.asarray(lm.weights["head"]), (80, BASE.width)).at[BASE.vocab :].set(100.0)
+    rows = lm.generate(PROMPTS, max_new_tokens=20)
+    assert max(token for row in rows for token in row.tokens) < BASE.vocab
+    chex.assert_shape(lm.logits([[1, 2, 3]]), (1, 3, 70))
+
+
+def test_lengths_and_settings_share_one_trace(monkeypatch):
+    traces = []
+    apply = Transformer.apply
+    monkeypatch.setattr(Transformer, "apply", lambda *args, **kwargs: (traces.append(1), apply(*args, **kwargs))[1])
+    lm = language_model(dataclasses.replace(BASE, layers=1, context=64))
+    assert Decoder(lm.model, 1) == Decoder(lm.model, 1)
+    lm.generate("abc", max_new_tokens=33)
+    first = len(traces)
+    for n in range(3, 31):
+        lm.generate("a" * n, max_new_tokens=33, seed=n, temperature=n % 3, top_p=n / 30, top_k=n % 5 or None)
+    assert len(traces) == first > 0
+
+
+def test_mistakes_are_refused_on_the_host():
+    lm = language_model(BASE)
+    for call, message in [
+        (lambda: lm.generate(["a", "a" * 41]), "41 tokens, past the model's context of 40"),
+        (lambda: lm.generate("a", temperature=-1), "temperature"),
+        (lambda: lm.generate("a", temperature=float("nan")), "temperature"),
+        (lambda: lm.generate("a", top_p=0), "top_p"),
+        (lambda: lm.generate("a", top_k=-2), "top_k"),
+        (lambda: lm.generate("a", max_new_tokens=-1), "max_new_tokens"),
+        (lambda: lm.logits([[BASE.vocab]]), "from 0 to 66"),
+        (lambda: lm.logits([[-1]]), "from 0 to 66"),
+        (lambda: lm.logits([[1, 2], [3]]), "one length"),
+        (lambda: lm.logits([1, 2]), "rows of ids"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            call()
+
+
+def test_filters_at_their_edges():
+    halves = [0.5, 0.25, 0.125, 0.125]
+    assert [len(kept(halves, top_p=p)) for p in (1e-8, 0.5, 0.75, 0.76, 1.0)] == [1, 1, 2, 3, 4]
+    assert [len(kept(halves, top_k=k)) for k in (1, 3, 4, 10**12)] == [1, 3, 4, 4]
+    assert kept([0.25] * 4, top_k=2) == [0, 1]
+    assert kept([0.3, 0.4, 0.1, 0.2], top_k=2, top_p=0.55) == [1]  # top-p reads what top-k left
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(st.lists(st.integers(1, 20), min_size=12, max_size=12), st.integers(1, 13), st.integers(0, 99))
+def test_filters_equal_a_sort(counts, top_k, percent):
+    top_p = (percent + 0.317) / 100  # never exactly a sum of these probabilities
+    order = np.argsort(-np.array(counts), kind="stable")[:top_k]
+    shares = np.array(counts)[order] / np.array(counts)[order].sum()
+    assert kept(counts, top_k, top_p) == sorted(order[np.cumsum(shares) - shares < top_p])
+
+
+def test_draws_follow_the_temperature():
+    probabilities = np.array([0.5, 0.3, 0.15, 0.05])
+    logits, keys = np.tile(np.log(probabilities), (20_000, 1)), jax.random.split(jax.random.key(0), 20_000)
+    shares = np.bincount(sample(logits, keys, checked_sampling(0.5, None, 1.0))) / 20_000
+    chex.assert_trees_all_close(shares, probabilities**2 / np.sum(probabilities**2), atol=0.01)
+    for temperature in (0.0, 1e-30, 1e-44):
+        assert set(sample(logits[:, ::-1], keys, checked_sampling(temperature, 2, 0.9)).tolist()) == {3}
+
+
+def test_bf16_logits_are_drawn_without_bias():
+    keys = jax.random.split(jax.random.key(0), 1000)
+    draws = sample(jnp.zeros((1000, 5000), jnp.bfloat16), keys, checked_sampling(1.0, None, 1.0))
+    assert len(set(draws.tolist())) == pytest.approx(906, abs=30)

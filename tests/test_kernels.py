@@ -1,0 +1,136 @@
+import functools
+import math
+from types import SimpleNamespace
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxgpt.config import Model, MultiHead
+from jaxgpt.hardware import peak_flops
+from jaxgpt.kernels import Kernels, attention, choose_kernels, loss
+
+H100 = SimpleNamespace(platform="gpu", compute_capability="9.0", device_kind="NVIDIA H100 80GB HBM3")
+needs_gpu = pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a GPU")
+
+
+def normal(*shape, seed, dtype=jnp.float32):
+    return jnp.asarray(np.random.default_rng(seed).normal(size=shape), dtype)
+
+
+def qkv(length, head=8, dtype=jnp.float32):
+    shapes = [(2, 3, 4, length, head), (2, 3, length, head), (2, 3, length, head)]
+    return [normal(*shape, seed=seed, dtype=dtype) for seed, shape in enumerate(shapes)]
+
+
+def with_gradients(function, *inputs):
+    @jax.jit
+    def run(*inputs):
+        out, pull_back = jax.vjp(function, *inputs)
+        return out, pull_back(normal(*out.shape, seed=9, dtype=out.dtype))
+
+    return jax.tree.map(lambda array: np.asarray(array, np.float32), run(*inputs))
+
+
+def relative_error(ours, right):
+    return np.linalg.norm(ours - right) / np.linalg.norm(right)
+
+
+@pytest.mark.parametrize("length", [1, 127, 300])
+def test_blocked_attention_equals_the_reference(length):
+    ours, right = (with_gradients(kernel, *qkv(length)) for kernel in (attention.blocked, attention.reference))
+    chex.assert_trees_all_close(ours, right, atol=2e-5)
+
+
+def test_the_cudnn_wrapper_lays_out_its_heads_as_jax_expects(monkeypatch):
+    """JAX's own attention stands in for cuDNN's, and so is also the oracle for the reference."""
+    real = jax.nn.dot_product_attention
+    monkeypatch.setattr(jax.nn, "dot_product_attention", lambda *qkv, implementation, **options: real(*qkv, **options))
+    ours, right = (with_gradients(kernel, *qkv(11)) for kernel in (attention.cudnn, attention.reference))
+    chex.assert_trees_all_close(ours, right, atol=2e-5)
+
+
+@needs_gpu
+@pytest.mark.parametrize("length", [1, 127, 192])
+@pytest.mark.parametrize("head", [20, 64, 128, 192])
+def test_attention_as_chosen_on_this_gpu_equals_the_reference(length, head):
+    kernels = choose_kernels(Model(width=3 * head, heads=3), jax.devices()[0])
+    assert kernels.attention == "cudnn" or kernels.note
+    inputs = qkv(length, head, kernels.dtype)
+    ours = with_gradients(attention.CAUSAL[kernels.attention], *inputs)
+    right = with_gradients(attention.reference, *(array.astype(jnp.float32) for array in inputs))
+    chex.assert_trees_all_close(ours, right, atol=0.1, rtol=0.03)
+
+
+def test_one_query_sees_all_the_keys_before_it():
+    values = jnp.arange(4.0).reshape(1, 1, 4, 1)
+    assert attention.reference(jnp.zeros((1, 1, 1, 1, 1)), jnp.zeros((1, 1, 4, 1)), values).item() == 1.5
+
+
+@pytest.mark.parametrize("scale", [0.3, 1000.0])
+def test_one_pass_loss_equals_the_reference(scale):
+    x, table = normal(9, 12, seed=0) * scale, normal(32, 12, seed=1).at[29:].set(100.0)
+    targets = jnp.array([0, 28, 5, 5, -100, 7, -1, 3, 5])
+    ours, right = (
+        with_gradients(functools.partial(kernel, targets_N=targets, vocab=29), x, table)
+        for kernel in (loss.one_pass, loss.reference)
+    )
+    chex.assert_tree_all_finite(ours)
+    chex.assert_trees_all_close(ours, right, atol=1e-5 * max(1, scale), rtol=1e-5)
+    losses, (dx, dtable) = ours
+    assert not losses[targets < 0].any() and not dx[targets < 0].any() and not dtable[29:].any()
+
+
+@pytest.mark.parametrize("confidence", [0.0, 0.2])
+def test_one_pass_gradients_in_bf16_are_near_float32s(confidence):
+    """Also where the model is sure and right, so that the softmax and the target nearly cancel."""
+    table, targets = normal(500, 64, seed=1, dtype=jnp.bfloat16).astype(jnp.float32), jnp.arange(200)
+    x = (0.05 * normal(200, 64, seed=0) + confidence * table[targets]).astype(jnp.bfloat16)
+    _, ours = with_gradients(lambda x, table: loss.one_pass(x, table, targets, 500), x, table)
+    _, right = with_gradients(lambda x, table: loss.reference(x, table, targets, 500), x.astype(jnp.float32), table)
+    assert max(map(relative_error, ours, right)) < 0.02
+
+
+@pytest.mark.parametrize("kernel", loss.LOSSES.values())
+def test_bf16_logits_are_summed_in_float32(kernel):
+    losses = kernel(jnp.zeros((2, 8), jnp.bfloat16), jnp.zeros((50304, 8)), jnp.array([3, -100]), 50257)
+    chex.assert_type(losses, jnp.float32)
+    assert losses.tolist() == [pytest.approx(math.log(50257), abs=1e-5), 0]
+
+
+def test_one_pass_keeps_no_float32_array_of_the_logits_size():
+    x, table = jnp.zeros((20, 8), jnp.bfloat16), jnp.zeros((50, 8))
+    _, pull_back = jax.vjp(lambda x, table: loss.one_pass(x, table, jnp.zeros(20, int), 50), x, table)
+    assert [array.dtype for array in jax.tree.leaves(pull_back) if array.shape == (20, 50)] == [jnp.bfloat16]
+
+
+def test_the_choice_of_kernels():
+    tuned = choose_kernels(Model(), H100)
+    assert (tuned.dtype, tuned.attention, tuned.loss, tuned.vocab_multiple) == (jnp.bfloat16, "cudnn", "one_pass", 128)
+    assert choose_kernels(Model(kernels="reference"), H100) == Kernels()
+    assert choose_kernels(Model(), SimpleNamespace(platform="tpu")).dtype == jnp.bfloat16
+    turing = SimpleNamespace(platform="gpu", compute_capability="7.5")
+    for kernels, reason in [
+        (choose_kernels(Model(width=240), H100), "not 20"),
+        (choose_kernels(Model(heads=4), H100), "not 192"),
+        (choose_kernels(Model(attention=MultiHead(dropout=0.1)), H100), "dropout"),
+        (choose_kernels(Model(), H100, jnp.float32), "bf16"),
+        (choose_kernels(Model(), turing), "Ampere"),
+    ]:
+        assert kernels.attention == "reference" and reason in kernels.note
+
+
+@pytest.mark.parametrize(
+    ("kind", "tflops"),
+    [
+        (H100.device_kind, 989),
+        ("NVIDIA A100-SXM4-80GB", 312),
+        ("TPU v5 lite", 197),
+        ("NVIDIA RTX A1000", None),
+        ("cpu", None),
+    ],
+)
+def test_peak_speeds(kind, tflops):
+    assert peak_flops(SimpleNamespace(device_kind=kind)) == (tflops and tflops * 1e12)

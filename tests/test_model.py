@@ -1,0 +1,152 @@
+import dataclasses
+import functools
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxgpt import config
+from jaxgpt.kernels import Kernels
+from jaxgpt.model import Transformer, count_parameters, declared_weights
+from jaxgpt.sharding import resize
+from tests.helpers import BASE, MODELS, TUNED, full_logits, large_weights, learner_on, random_ids
+
+every_model = pytest.mark.parametrize("model", [Transformer(c, TUNED) for c in MODELS.values()], ids=MODELS)
+
+
+def test_gpt2_small_has_the_published_size():
+    model = config.override(config.load_experiment("gpt2_small"), {"model.vocab": 50257}).model
+    assert count_parameters(declared_weights(Transformer(model))) == 124_439_808
+    assert count_parameters(declared_weights(Transformer(dataclasses.replace(model, tied=False)))) == 163_037_184
+
+
+@pytest.mark.parametrize(
+    ("activation", "theirs", "tied"),
+    [
+        ("gelu_tanh", "gelu_new", True),
+        ("gelu", "gelu", False),
+        ("gelu_sigmoid", "quick_gelu", True),
+        ("relu", "relu", True),
+    ],
+)
+def test_logits_and_loss_equal_transformers(activation, theirs, tied):
+    import torch
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    model = Transformer(dataclasses.replace(BASE, tied=tied, mlp=config.Mlp(activation=activation)), TUNED)
+    weights, ids = large_weights(model), random_ids(3, 21)
+    weights["tokens"] *= 0.02  # so small that the first norm's epsilon shows
+    weights["positions"] *= 0.02
+
+    sizes = {"n_layer": 2, "n_embd": 48, "n_head": 6, "n_positions": 40, "vocab_size": 67}
+    oracle = GPT2LMHeadModel(GPT2Config(**sizes, activation_function=theirs, tie_word_embeddings=tied)).eval()
+
+    def fill(module, *ours):
+        module.weight.data = torch.tensor(np.concatenate([part.get("kernel", part.get("scale")) for part in ours], -1))
+        module.bias.data = torch.tensor(np.concatenate([part["bias"] for part in ours]))
+
+    body = oracle.transformer
+    for module, name in [(body.wte, "tokens"), (body.wpe, "positions"), (oracle.lm_head, "tokens" if tied else "head")]:
+        module.weight.data = torch.tensor(weights[name])
+    fill(body.ln_f, weights["final_norm"])
+    for index, block in enumerate(body.h):
+        ours = weights[f"block_{index}"]
+        fill(block.ln_1, ours["attention_norm"])
+        fill(block.attn.c_attn, *(ours["attention"][name] for name in ("query", "key", "value")))
+        fill(block.attn.c_proj, ours["attention"]["out"])
+        fill(block.ln_2, ours["mlp_norm"])
+        fill(block.mlp.c_fc, ours["mlp"]["up"])
+        fill(block.mlp.c_proj, ours["mlp"]["down"])
+    with torch.no_grad():
+        right = oracle(torch.tensor(ids).long(), labels=torch.tensor(ids).long())
+
+    logits = full_logits(model, weights, ids)
+    chex.assert_trees_all_close(logits, right.logits.numpy(), atol=2e-5 * right.logits.std().item())
+    hidden, _, _ = jax.jit(model.apply)({"params": weights}, ids[:, :-1])
+    loss = model.apply({"params": weights}, hidden, ids[:, 1:], method="losses").mean()
+    assert loss == pytest.approx(right.loss.item(), abs=1e-5)
+
+
+@every_model
+@pytest.mark.parametrize("sharpness", [1, 1000])
+def test_a_token_changes_nothing_before_it(model, sharpness):
+    weights, ids = large_weights(model), random_ids(3, 21)
+    for name in ("query", "key"):
+        weights["block_0"]["attention"][name]["kernel"] *= sharpness
+    changed = ids.copy()
+    changed[:, 12] = (ids[:, 12] + 1) % BASE.vocab
+    before, after = full_logits(model, weights, ids), full_logits(model, weights, changed)
+    chex.assert_trees_all_equal(before[:, :12], after[:, :12])
+    assert np.abs(before[:, 12] - after[:, 12]).max() > 0.1
+
+
+@every_model
+def test_the_cache_gives_the_full_pass_for_ragged_rows_and_rejected_drafts(model):
+    weights, ids, lengths = large_weights(model), random_ids(3, 30), np.array([1, 5, 17])
+    right, rows = full_logits(model, weights, ids), np.arange(3)[:, None]
+    apply = jax.jit(functools.partial(model.apply, {"params": weights}))
+    _, cache, _ = apply(np.where(np.arange(20) < lengths[:, None], ids[:, :20], 0))
+    cache = jax.tree.map(lambda entries: resize(entries, (3, 6, 40, 8)), cache)
+    for count in (1, 1, 3, 1, 3):
+        positions = lengths[:, None] + np.arange(count)
+        _, cache, _ = apply(random_ids(3, 3, seed=count), lengths[:, None] + np.arange(3), cache=cache)  # a bad draft
+        hidden, cache, _ = apply(ids[rows, positions], positions, cache=cache)
+        logits = model.apply({"params": weights}, hidden, method="logits")
+        chex.assert_trees_all_close(logits, right[rows, positions], atol=1e-4)
+        lengths += count
+
+
+def test_a_write_past_the_cache_spoils_no_slot():
+    model = Transformer(BASE)
+    apply = jax.jit(functools.partial(model.apply, {"params": large_weights(model)}))
+    _, cache, _ = apply(random_ids(2, 4))
+    chex.assert_trees_all_equal(apply(random_ids(2, 1), np.full((2, 1), 6), cache=cache)[1], cache)
+
+
+def test_segments_do_not_see_each_other():
+    model = Transformer(BASE, TUNED)
+    weights, ids = large_weights(model), random_ids(1, 12)
+    positions, segments = np.array([[0, 1, 2, 3, 4] * 2 + [0, 0]]), np.array([[1] * 5 + [2] * 5 + [0, 0]])
+    packed = full_logits(model, weights, ids, positions, segments)
+    chex.assert_tree_all_finite(packed)
+    apart = full_logits(model, weights, ids[0, :10].reshape(2, 5))
+    chex.assert_trees_all_close(packed[0, :10].reshape(apart.shape), apart, atol=1e-4)
+
+
+def test_first_weights_follow_gpt2():
+    learner = learner_on(model=dataclasses.replace(BASE, layers=12, width=96))
+    weights = learner.layout.to_stored(learner.create_state(0).weights, learner.specs.weights)
+    for path, array in jax.tree.leaves_with_path(weights):
+        *parents, name = (key.key for key in path)
+        if array.ndim == 1:
+            assert np.all(array == (name == "scale")), path
+        else:
+            assert np.std(array) == pytest.approx(0.00408 if {"out", "down"} & set(parents) else 0.02, rel=0.05), path
+    firsts = [np.asarray(array)[0, 0] for array in jax.tree.leaves(weights) if array.ndim == 2]
+    assert len(set(firsts)) == len(firsts)
+
+
+def test_flaxs_own_init_makes_the_declared_weights():
+    model = Transformer(MODELS["untied_relu"])
+    variables = jax.eval_shape(model.init, jax.random.key(0), random_ids(2, 3), random_ids(2, 3))
+    chex.assert_trees_all_equal_shapes(variables, {"params": large_weights(model)})
+
+
+def test_dropout_masks_differ_by_row_and_by_place():
+    from jaxgpt.model.base import Context, dropout
+
+    context = Context(None, None, jax.random.split(jax.random.key(0), 2))
+    masks = np.concatenate([dropout(jnp.ones((2, 4000)), 0.25, context, (place,)) for place in ("block_0", "block_1")])
+    assert len({mask.tobytes() for mask in masks}) == 4
+    assert masks.mean() == pytest.approx(1, abs=0.02) and (masks == 0).mean() == pytest.approx(0.25, abs=0.02)
+
+
+def test_bf16_is_near_float32_and_is_not_promoted():
+    fast = Transformer(BASE, dataclasses.replace(TUNED, dtype=jnp.bfloat16))
+    weights, ids = large_weights(fast), random_ids(3, 21)
+    chex.assert_type(jax.tree.leaves(jax.eval_shape(fast.apply, {"params": weights}, ids)), jnp.bfloat16)
+    ours, right = full_logits(fast, weights, ids), full_logits(Transformer(BASE, Kernels()), weights, ids)
+    chex.assert_type(ours, jnp.float32)
+    assert np.linalg.norm(ours - right) / np.linalg.norm(right) < 0.05
