@@ -3,5 +3,6 @@
 set -euo pipefail
 # shellcheck source=launch/setup.sh
 source "$(dirname "${BASH_SOURCE[0]}")/setup.sh"
+# shellcheck disable=SC2119
 set_up
 JAXGPT_COMMAND=$0 exec "$venv/bin/jaxgpt" "$@"

@@ -3,7 +3,6 @@
 import glob
 import io
 import json
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -18,7 +17,6 @@ Document = Iterable[str]  # its text in blocks, since a file may be larger than 
 
 CODECS = {".gz": "gzip", ".zst": "zstd", ".bz2": "bz2"}
 IN_FOLDERS = (".txt", ".text", ".md", ".rst", ".jsonl", ".ndjson", ".parquet")
-_NOT_UTF8 = re.compile("[\x00\ud800-\udfff]")  # NUL marks UTF-16 and binary files; surrogates stand for bad bytes
 
 
 def find_files(source: str) -> list[Path]:
@@ -76,9 +74,22 @@ def _open(path: Path) -> io.TextIOWrapper:
 
 
 def _check(text: str, path: Path, first_line: int) -> None:
-    if bad := _NOT_UTF8.search(text):
-        line = first_line + text.count("\n", 0, bad.start())
-        raise UserError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.")
+    if (at := _first_surrogate(text)) >= 0:
+        cause = "this is not UTF-8"
+    elif (at := text.find("\0")) >= 0:
+        cause = "a NUL byte, as in UTF-16 or binary files, so this is not UTF-8"
+    else:
+        return
+    line = first_line + text.count("\n", 0, at)
+    raise UserError(f"{path}, line {line}: {cause} text. Save the file as plain UTF-8.")
+
+
+def _first_surrogate(text: str) -> int:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        return error.start
+    return -1
 
 
 def _text(path: Path, field: str) -> Iterator[str]:
@@ -107,7 +118,7 @@ def _json_lines(path: Path, field: str) -> Iterator[str]:
             text = record[_find_field(field, list(record), where)]
             if not isinstance(text, str | None):
                 raise UserError(f"{where}: {field!r} holds {type(text).__name__}, not text.")
-            if text and not text.isascii() and re.search("[\ud800-\udfff]", text):
+            if text and _first_surrogate(text) >= 0:
                 raise UserError(f"{where}: {field!r} holds half of a \\u escape pair. Mend or remove the record.")
             yield text or ""
 

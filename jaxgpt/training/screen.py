@@ -60,6 +60,7 @@ class Meter:
         self._bar = Progress(
             BarColumn(bar_width=None, table_column=Column(ratio=1)),
             TextColumn("{task.completed:,}/{task.total:,}  {task.description}"),
+            TextColumn("  "),  # room for the ^C that a terminal echoes
             console=console,
             expand=True,
             transient=True,
