@@ -7,25 +7,19 @@ jaxgpt runs through its command line, and its speed is read from metrics.jsonl, 
 The sides take turns, each in a process of its own, on the same batches. Each is reported at its best batch.
 """
 
-import concurrent.futures
 import contextlib
 import json
-import multiprocessing
-import os
-import platform
 import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 from absl import app, flags
+from machine import accelerator, apart, processor, use_one_device
 
 from jaxgpt.config import Config, load_experiment, override
-from jaxgpt.hardware import cores
 from jaxgpt.runs.folder import read_record
 from jaxgpt.runs.metrics import read_metrics
 
@@ -35,25 +29,6 @@ BATCHES = flags.DEFINE_list("batches", None, "Default: the experiment's; or 32,6
 STEPS = flags.DEFINE_integer("steps", None, "Updates in one timing. Default: 20 on GPU; on CPU, suits the model.")
 TIMINGS = flags.DEFINE_integer("timings", 3, "Timings in one turn, after one that warms up.")
 ROUNDS = flags.DEFINE_integer("rounds", 2, "Turns for each side and batch.")
-
-
-def apart(function: Callable, *arguments: object) -> Any:
-    """Calls `function` in a new process, which gives back the device's memory when it ends."""
-    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
-
-
-def accelerator() -> str | None:
-    import jax
-
-    return None if jax.default_backend() == "cpu" else jax.devices()[0].device_kind
-
-
-def processor() -> str:
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    name = next((line.partition(": ")[2] for line in lines if line.startswith("model name")), platform.machine())
-    return f"{cores()} cores of {name}"
 
 
 def time_jaxgpt(changes: dict[str, object], timings: int, steps: int) -> tuple[dict, Config]:
@@ -87,9 +62,7 @@ def time_baseline(config: Config, timings: int, steps: int) -> dict:
 
 
 def main(argv: list[str]) -> None:
-    for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):  # they hold BLAS to an older processor's kernels
-        os.environ.pop(name, None)
-    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
+    use_one_device()
     gpu = apart(accelerator)
     config = override(load_experiment(CONFIG.value), {"data.source": DATA.value})
     batches = BATCHES.value or ([config.train.batch] if config.train.batch else [32, 64] if gpu else [1, 2])

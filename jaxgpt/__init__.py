@@ -1,10 +1,10 @@
-"""jaxgpt: from a pile of text to a working GPT. `train` makes a run folder and `load` opens one."""
+"""jaxgpt: from a pile of text to a working GPT. `train` makes a run folder and `load` opens any model."""
 
 from typing import Any
 
-__all__ = ["UserError", "load", "train"]
+__all__ = ["UserError", "export", "load", "train"]
 
-_HOMES = {"UserError": "jaxgpt.errors", "load": "jaxgpt.api", "train": "jaxgpt.training.run"}
+_HOMES = {"UserError": "jaxgpt.errors", "export": "jaxgpt.api", "load": "jaxgpt.api", "train": "jaxgpt.training.run"}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,88 +1,156 @@
-"""`load`, and the object that it returns."""
+"""`load`, the object that it returns, and `export`."""
 
 import dataclasses
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import NamedSharding
 
 from jaxgpt.caches import keep_compiled_programs
+from jaxgpt.config import Mesh
+from jaxgpt.console import log
 from jaxgpt.errors import UserError
+from jaxgpt.evals.scoring import Scorer, pair_request
+from jaxgpt.evals.tasks import open_task
+from jaxgpt.files import check_unused
 from jaxgpt.generate.decoding import Decoder
-from jaxgpt.generate.loop import bucket, continue_prompts
-from jaxgpt.generate.sampling import checked_sampling
-from jaxgpt.loading import load_model
+from jaxgpt.generate.loop import fill
+from jaxgpt.generate.options import Options
+from jaxgpt.generate.text import Continuation
+from jaxgpt.hf.chat import Message, chat_tokenizer, encode_chat
+from jaxgpt.hf.export import write_model
+from jaxgpt.loading import Source, load_weights, named_dtype, open_model
 from jaxgpt.model import Transformer
-from jaxgpt.sharding import Tree
+from jaxgpt.sharding import Tree, bucket
 from jaxgpt.tokenizer import Tokenizer
+
+Prompt = str | Sequence[int]
 
 
 @dataclasses.dataclass(frozen=True)
 class Completion:
     text: str  # the continuation alone
     tokens: list[int]
-    finish_reason: str  # "length", or "stop" at end-of-text
+    finish_reason: str  # "length", or "stop" at end-of-text or a stop string
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class LanguageModel:
-    model: Transformer
-    weights: Tree
-    tokenizer: Tokenizer
-    step: int  # of the checkpoint
+    """The keyword options of `generate`, `stream` and `chat` are the fields of `jaxgpt.generate.options.Options`."""
 
-    def generate(
-        self,
-        prompts: str | Sequence[str],
-        *,
-        max_new_tokens: int = 200,
-        temperature: float = 0.8,
-        top_k: int | None = None,
-        top_p: float = 1.0,
-        seed: int = 0,
-        cache: bool = True,
-    ) -> list[Completion]:
-        """One completion for each prompt. An empty prompt starts a new document."""
-        sampling = checked_sampling(temperature, top_k, top_p)
-        if max_new_tokens < 0:
-            raise UserError(f"max_new_tokens cannot be {max_new_tokens}. Give 0 or more.")
-        end = self.tokenizer.end_of_text
-        ids = [
-            self.tokenizer.encode(text).tolist() or [end]
-            for text in ([prompts] if isinstance(prompts, str) else prompts)
-        ]
-        self._check_length(max(map(len, ids), default=0))
-        decoder = Decoder(self.model, self.tokenizer.size, cache)
-        rows = continue_prompts(decoder, self.weights, ids, max_new_tokens, sampling, seed, end)
-        return [Completion(self.tokenizer.decode(row.tokens), row.tokens, str(row.finish_reason)) for row in rows]
+    source: Source
+    model: Transformer
+    weights: Tree  # on one replica of the mesh
+    mesh: jax.sharding.Mesh
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.source.text_tokenizer()
+
+    def generate(self, prompts: str | Sequence[Prompt], **options: Any) -> list[Completion]:
+        """One completion for each prompt, which is a text or a list of ids. An empty text starts a new document."""
+        rows, chunks = self._start([prompts] if isinstance(prompts, str) else prompts, Options(**options))
+        for _ in chunks:
+            pass
+        return [Completion(row.text, row.tokens, str(row.finish_reason)) for row in rows]
+
+    def stream(self, prompt: Prompt, **options: Any) -> Iterator[str]:
+        """The text that `generate` would give, in pieces of whole characters as they are written."""
+        (row,), chunks = self._start([prompt], Options(**options))
+        return filter(None, (row.take() for _ in chunks))
+
+    def chat(self, messages: Sequence[Message], **options: Any) -> Iterator[str]:
+        """Streams the assistant's answer. The oldest turns are left out if the answer would have no room."""
+        tokenizer, context, kept = chat_tokenizer(self.tokenizer), self.model.config.context, list(messages)
+        room = context - min(Options(**options).max_new_tokens, context // 2)
+        while len(ids := encode_chat(tokenizer, kept)) > room:
+            turns = [n for n, message in enumerate(kept) if message["role"] == "user"]
+            if len(turns) < 2:
+                break
+            del kept[turns[0] : turns[1]]
+        if len(kept) < len(messages):
+            log(f"The oldest {len(messages) - len(kept)} messages no longer fit the context, and are left out.", "dim")
+        return self.stream(ids, **options)
 
     def logits(self, tokens: Sequence[Sequence[int]] | np.ndarray) -> np.ndarray:
         """Float32 [batch, time, vocabulary], for rows of ids of one length."""
-        config = self.model.config
-        if len({np.shape(row) for row in tokens}) != 1 or (ids_BT := np.asarray(tokens)).ndim != 2 or not ids_BT.size:
+        if len({np.shape(row) for row in tokens}) != 1 or np.ndim(tokens[0]) != 1:
             raise UserError("logits takes rows of ids, all of one length, such as [[15496, 995]].")
-        if ids_BT.dtype.kind not in "iu" or ids_BT.min() < 0 or ids_BT.max() >= config.vocab_size:
-            raise UserError(f"Ids must be whole numbers from 0 to {config.vocab_size - 1}.")
-        length = ids_BT.shape[1]
-        self._check_length(length)
-        padded_BT = np.pad(ids_BT.astype(np.int32), [(0, 0), (0, bucket(length, config.context) - length)])
-        return np.asarray(_logits(self.model, self.weights, padded_BT))[:, :length]
+        ids_BT = np.array([self.source.prompt_ids(row) for row in tokens], np.int32)
+        B, T = ids_BT.shape
+        padded_BT = np.pad(ids_BT, [(0, -B % self.mesh.shape["fsdp"]), (0, bucket(T, self.model.config.context) - T)])
+        return np.asarray(_logits(self.model, self._replica, self.weights, padded_BT))[:B, :T]
 
-    def _check_length(self, length: int) -> None:
-        if length > (context := self.model.config.context):
-            raise UserError(f"A prompt has {length:,} tokens, past the model's context of {context:,}. Shorten it.")
+    def score(self, pairs: Iterable[tuple[str, str]]) -> list[float]:
+        """The log-probability of each continuation after its context, for (context, continuation) pairs."""
+        pairs = list(pairs)
+        if not all(not isinstance(p, str) and len(p) == 2 and all(isinstance(t, str) for t in p) for p in pairs):
+            raise UserError('score takes a list of pairs of texts, such as [("The capital of France is", " Paris")].')
+        requests = (pair_request(self.tokenizer, self.model.config.context, *pair) for pair in pairs)
+        return [score.log_probability for score in self.scorer.scores(requests)]
+
+    def evaluate(self, task: str, data: str | os.PathLike, **options: Any) -> dict[str, float]:
+        """What `jaxgpt eval --json` prints. The options are its flags."""
+        return open_task(task, data, self.source, **options).run(self.scorer)
+
+    @functools.cached_property
+    def scorer(self) -> Scorer:
+        """Scoring uses every replica of the mesh, so the weights are copied to the others when it is first needed."""
+        everywhere = jax.tree.map(lambda array: NamedSharding(self.mesh, array.sharding.spec), self.weights)
+        return Scorer(self.model, jax.device_put(self.weights, everywhere), self.mesh)
+
+    @property
+    def _replica(self) -> jax.sharding.AbstractMesh:
+        return self.weights["tokens"].sharding.mesh.abstract_mesh
+
+    def _start(self, prompts: Sequence[Prompt], options: Options) -> tuple[list[Continuation], Iterator[None]]:
+        ids = [self.source.prompt_ids(prompt) for prompt in prompts]
+        rows = [Continuation(self.tokenizer, options.max_new_tokens, options.stop_strings) for _ in ids]
+        decoder = Decoder(self.model, self._replica, self.tokenizer.size, options.cache)
+        return rows, fill(rows, ids, decoder, self.weights, options)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _logits(model: Transformer, weights: Tree, tokens_BT: jax.Array) -> jax.Array:
-    hidden_BTD, _, _ = model.apply({"params": weights}, tokens_BT)
-    return model.apply({"params": weights}, hidden_BTD, method="logits")
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _logits(model: Transformer, mesh: jax.sharding.AbstractMesh, weights: Tree, tokens_BT: jax.Array) -> jax.Array:
+    with jax.sharding.use_abstract_mesh(mesh):
+        hidden_BTD, _, _ = model.apply({"params": weights}, tokens_BT)
+        return model.apply({"params": weights}, hidden_BTD, method="logits")
 
 
-def load(model: str | os.PathLike, *, checkpoint: str | int = "latest", dtype: str | None = None) -> LanguageModel:
-    """Opens a run folder. `checkpoint` is "latest", "best" or a step; `dtype` is "float32" or "bfloat16"."""
+def load(
+    model: str | os.PathLike | Source,
+    *,
+    checkpoint: str | int = "latest",
+    dtype: str | None = None,
+    mesh: Mesh | None = None,
+) -> LanguageModel:
+    """Opens a run folder, a Hugging Face folder or a hub name.
+
+    `checkpoint` is "latest", "best" or a step, and `dtype` is "float32" or "bfloat16". With no `mesh`, the weights
+    are spread over the fewest devices that hold them.
+    """
+    chosen = named_dtype(dtype)
+    source = model if isinstance(model, Source) else open_model(os.fspath(model), checkpoint)
     keep_compiled_programs()
-    return LanguageModel(*load_model(Path(model).expanduser(), checkpoint, dtype))
+    return LanguageModel(source, *load_weights(source, chosen, mesh))
+
+
+def export(
+    model: str | os.PathLike, out: str | os.PathLike, *, checkpoint: str | int = "latest", dtype: str = "float32"
+) -> str:
+    """Writes a model as a new folder for transformers, and returns the name of its architecture there."""
+    out, chosen = Path(out).expanduser(), named_dtype(dtype)
+    check_unused(out)
+    source = open_model(os.fspath(model), checkpoint)
+    if source.step is not None:
+        log(f"Using the checkpoint of step {source.step}", "dim")
+
+    def weights() -> Tree:
+        return load_weights(source, chosen, None)[1]
+
+    return write_model(out, source.config, source.tokenizer, weights, chosen, source.origin)

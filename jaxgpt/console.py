@@ -1,6 +1,9 @@
 """Text for people: logs and progress go to standard error, and nobody's text can steer the terminal."""
 
+import contextlib
 import re
+import time
+from collections.abc import Callable, Iterator
 
 from rich.console import Console
 
@@ -16,6 +19,25 @@ def printable(text: str) -> str:
 
 def log(message: str, style: str | None = None) -> None:
     console.print(printable(message), style=style, soft_wrap=True)
+
+
+@contextlib.contextmanager
+def counting(label: str, total: int) -> Iterator[Callable[[int], None]]:
+    """Gives a function that moves a progress bar on. When piped, a line is logged every half minute instead."""
+    from rich.progress import Progress
+
+    bar = Progress(console=console, transient=True)
+    task, logged = bar.add_task(label, total=total), time.monotonic()
+
+    def advance(amount: int) -> None:
+        nonlocal logged
+        bar.advance(task, amount)
+        if not console.is_interactive and time.monotonic() > logged + 30:
+            log(f"{label}: {bar.tasks[0].percentage:.0f}%")
+            logged = time.monotonic()
+
+    with bar if console.is_interactive else contextlib.nullcontext():
+        yield advance
 
 
 def duration(seconds: float) -> str:

@@ -16,6 +16,11 @@ def suggest(word: str, known: Iterable[str]) -> str:
     return f"Choose from: {', '.join(names)}."
 
 
+def summary(error: BaseException) -> str:
+    """A library's error in one line."""
+    return str(error).strip().partition("\n")[0].partition(" [source locations")[0][:300] or type(error).__name__
+
+
 def divisors(number: int) -> list[int]:
     return [d for d in range(1, number + 1) if number % d == 0]
 

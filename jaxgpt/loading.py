@@ -1,43 +1,135 @@
-"""The one place that turns a MODEL into a model, a tokenizer and weights."""
+"""The one place that turns a MODEL into a config, a tokenizer and weights."""
 
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxgpt.config import Mesh
-from jaxgpt.errors import UserError, suggest
+from jaxgpt.config import Mesh, Model
+from jaxgpt.errors import UserError, divisors, suggest
+from jaxgpt.hardware import memory_bytes
+from jaxgpt.hf.configs import read_config
+from jaxgpt.hf.tensors import read_weights
+from jaxgpt.hf.tokenizer import read_pretrained
+from jaxgpt.hub import CONFIG, ModelFiles
 from jaxgpt.kernels import choose_kernels
 from jaxgpt.model import Transformer, declared_weights
-from jaxgpt.runs.checkpoints import choose_step, restore
 from jaxgpt.runs.folder import read_record
+from jaxgpt.runs.metrics import read_metrics, series
 from jaxgpt.sharding import Layout, Tree, make_mesh
 from jaxgpt.tokenizer import Tokenizer, read_tokenizer
 
 DTYPES = {"float32": jnp.float32, "bfloat16": jnp.bfloat16, "bf16": jnp.bfloat16}
+WEIGHTS_SHARE = 0.7  # of a device's memory; the rest is for the cache and the work
 
 
-class Loaded(NamedTuple):
-    model: Transformer
-    weights: Tree
-    tokenizer: Tokenizer
-    step: int
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """A model whose weights are not read yet."""
+
+    name: str
+    config: Model
+    tokenizer: Tokenizer | None
+    read: Callable[[Tree, Layout], Tree]  # from Specs to arrays in their shards
+    origin: str  # a sentence for a model card
+    step: int | None = None  # of a run's checkpoint
+
+    def text_tokenizer(self) -> Tokenizer:
+        if self.tokenizer is None:
+            raise UserError(f"{self.name} has no tokenizer.json, so it reads only ids. Save its tokenizer beside it.")
+        if self.tokenizer.size > self.config.vocab_size:
+            raise UserError(
+                f"The tokenizer of {self.name} has {self.tokenizer.size:,} ids, and its model only "
+                f"{self.config.vocab_size:,}. Use the tokenizer that it was trained with."
+            )
+        return self.tokenizer
+
+    def prompt_ids(self, prompt: str | Sequence[int] | np.ndarray) -> list[int]:
+        """A text or a row of ids as the model reads it. Refuses what a compiled lookup would silently clamp."""
+        ids = np.asarray(self.text_tokenizer().encode_prompt(prompt) if isinstance(prompt, str) else prompt)
+        vocab, context = self.config.vocab_size, self.config.context
+        if ids.ndim != 1 or not ids.size or ids.dtype.kind not in "iu" or not 0 <= ids.min() <= ids.max() < vocab:
+            raise UserError(f"A row of ids must be a list of whole numbers from 0 to {vocab - 1}.")
+        if len(ids) > context:
+            raise UserError(f"A prompt has {len(ids):,} tokens, past the model's context of {context:,}. Shorten it.")
+        return ids.tolist()
 
 
-def load_model(folder: Path, checkpoint: str | int, dtype: str | None) -> Loaded:
-    if dtype is not None and dtype not in DTYPES:
-        raise UserError(f"There is no dtype {dtype!r}. {suggest(dtype, DTYPES)}")
-    config = read_record(folder).config.model
-    step = choose_step(folder, checkpoint)
-    tokenizer = read_tokenizer(folder)
-    device = jax.local_devices()[0]
-    model = Transformer(config, choose_kernels(config, device, DTYPES.get(dtype or "")))
-    specs = declared_weights(model)
-    layout = Layout(make_mesh(Mesh(), [device]), model.kernels.vocab_multiple)
-    weights = restore(folder, step, {"weights": specs}, layout)["weights"]
-    # Decoding is bound by reading the matrices, so they are cast once here and not at every token.
-    weights = jax.tree.map(
-        lambda w, spec: w if spec.role == "vector" else w.astype(model.kernels.dtype), weights, specs
+def open_model(name: str, checkpoint: str | int = "latest") -> Source:
+    """`name` is a run folder, a Hugging Face folder or a hub name."""
+    files = ModelFiles(name)
+    if not (fields := files.read_json(CONFIG)):
+        raise UserError(f"{name} is not a run folder or a Hugging Face model: it has no {CONFIG}.")
+    if "format_version" in fields:
+        return _open_run(name, checkpoint)
+    if checkpoint != "latest":
+        raise UserError(f"{name} is not a run folder, so it has no checkpoints to choose from.")
+    family, config = read_config(fields, name)
+    public_name = Path(name).resolve().name if Path(name).expanduser().is_dir() else name  # a card shows no local path
+    origin = f"Converted by jaxgpt from `{public_name}`, whose licence applies."
+    return Source(name, config, read_pretrained(files, fields), functools.partial(read_weights, files, family), origin)
+
+
+def _open_run(name: str, checkpoint: str | int) -> Source:
+    from jaxgpt.runs.checkpoints import choose_step, restore  # orbax is slow to import, and only runs need it
+
+    folder = Path(name).expanduser()
+    config, step = read_record(folder).config, choose_step(folder, checkpoint)
+    val_loss = series(read_metrics(folder), "val_loss").get(step)
+    origin = f"Trained with jaxgpt for {step:,} steps" + (
+        f", to a validation loss of {val_loss:.4f}." if val_loss else "."
     )
-    return Loaded(model, weights, tokenizer, step)
+
+    def read(specs: Tree, layout: Layout) -> Tree:
+        return restore(folder, step, {"weights": specs}, layout)["weights"]
+
+    return Source(name, config.model, read_tokenizer(folder), read, origin, step)
+
+
+def named_dtype(name: str | None) -> Any:
+    if name is not None and name not in DTYPES:
+        raise UserError(f"There is no dtype {name!r}. {suggest(name, DTYPES)}")
+    return DTYPES.get(name or "")
+
+
+def load_weights(source: Source, dtype: Any, mesh: Mesh | None) -> tuple[Transformer, Tree, jax.sharding.Mesh]:
+    """The model, its weights on one replica of the mesh, and the whole mesh."""
+    model = Transformer(source.config, choose_kernels(source.config, jax.devices()[0], dtype))
+    # Decoding is bound by reading the matrices, so they are cast once here and not at every token.
+    specs = jax.tree.map(
+        lambda spec: spec if spec.role == "vector" else dataclasses.replace(spec, dtype=model.kernels.dtype),
+        declared_weights(model),
+    )
+
+    def replica_of(sizes: Mesh) -> Layout:
+        devices = list(make_mesh(sizes, jax.devices()).devices[0].flat)
+        layout = Layout(make_mesh(dataclasses.replace(sizes, data=1), devices), model.kernels.vocab_multiple)
+        layout.check(specs, source.config.key_heads)
+        return layout
+
+    mesh = mesh or _smallest_mesh(source.name, specs, replica_of)
+    return model, source.read(specs, replica_of(mesh)), make_mesh(mesh, jax.devices())
+
+
+def _smallest_mesh(name: str, specs: Tree, replica_of: Callable[[Mesh], Layout]) -> Mesh:
+    """The fewest devices that hold the weights, split by tensor where that can be: it moves far less for a token."""
+    for count in divisors(jax.device_count()):
+        for tensor in reversed(divisors(count)):
+            sizes = Mesh(fsdp=count // tensor, tensor=tensor)
+            try:
+                layout = replica_of(sizes)
+            except UserError:
+                continue
+            needed, room = layout.bytes_per_device(specs), WEIGHTS_SHARE * memory_bytes(layout.mesh)
+            if needed <= room:
+                # CPU devices share one memory and the same cores, so copies would gain nothing.
+                return dataclasses.replace(sizes, data=1 if jax.default_backend() == "cpu" else None)
+    raise UserError(
+        f"The weights of {name} need {needed / 2**30:,.1f} GiB on each device, which has room for "
+        f"{room / 2**30:,.1f}. Use --dtype=bfloat16, more devices or a smaller model."
+    )

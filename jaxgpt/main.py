@@ -7,12 +7,12 @@ import sys
 
 from absl import app, flags, logging
 
-from jaxgpt.cli import generate, prepare, train
+from jaxgpt.cli import chat, evaluate, export, generate, prepare, train
 from jaxgpt.cli.arguments import help_text
 from jaxgpt.console import log
 from jaxgpt.errors import UserError, suggest
 
-COMMANDS = {"train": train, "generate": generate, "prepare": prepare}
+COMMANDS = {"train": train, "generate": generate, "prepare": prepare, "chat": chat, "eval": evaluate, "export": export}
 
 
 def main(argv: list[str]) -> int:

@@ -94,20 +94,24 @@ class Layout:
             specs,
         )
 
-    def check(self, specs: Tree) -> None:
-        """Refuses a mesh that would cut some weight into uneven parts."""
-        for spec in jax.tree.leaves(specs):
-            for size, axis in zip(spec.shape, spec.axes, strict=True):
-                if axis not in (None, "vocab"):
-                    check_divides(self.mesh, axis, size)
+    def check(self, specs: Tree, key_heads: int) -> None:
+        """Refuses a mesh that would cut a head, or some weight into uneven parts."""
+        sizes = [pair for spec in jax.tree.leaves(specs) for pair in zip(spec.axes, spec.shape, strict=True)]
+        for axis, size in [("heads", key_heads), *sizes]:
+            if axis and axis != "vocab" and size % (parts := self.mesh.shape[MESH_AXIS[axis]]):
+                raise UserError(
+                    f"mesh.{MESH_AXIS[axis]}={parts} does not divide the model's {axis.replace('heads', 'key heads')} "
+                    f"({size}); try {nearest_divisors(size, parts)}."
+                )
+
+    def bytes_per_device(self, specs: Tree) -> int:
+        arrays = map(self.placed, jax.tree.leaves(specs))
+        return sum(math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize for array in arrays)
 
 
-def check_divides(mesh: Mesh, axis: str, size: int) -> None:
-    name = MESH_AXIS[axis]
-    if size % (parts := mesh.shape[name]):
-        raise UserError(
-            f"mesh.{name}={parts} does not divide the model's {axis} ({size}); try {nearest_divisors(size, parts)}."
-        )
+def bucket(length: int, most: int) -> int:
+    """The next power of two from 32 on, so that few lengths are ever compiled."""
+    return min(max(32, 1 << (length - 1).bit_length()), most)
 
 
 def resize(array: jax.Array, shape: tuple[int, ...]) -> jax.Array:

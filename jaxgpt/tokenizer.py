@@ -1,4 +1,4 @@
-"""Text to ids and back. Every tokenizer's last id is end-of-text, and no text encodes to it."""
+"""Text to ids and back. No text encodes to end-of-text, or to any other control token."""
 
 import abc
 import base64
@@ -16,6 +16,7 @@ import tiktoken.load
 from tiktoken_ext.openai_public import r50k_pat_str
 
 from jaxgpt.errors import UserError, suggest
+from jaxgpt.hub import ModelFiles
 
 FILE_NAME = "tokenizer.jaxgpt.json"
 NAMES = ("gpt2", "bytes", "chars")
@@ -23,8 +24,8 @@ GPT2_REPOSITORY = "openai-community/gpt2"
 
 # tiktoken overflows its stack on far longer runs of white space.
 PIECE = 2**16
-# Up to the last place where GPT-2's pattern starts a new word, whatever stands on either side.
-_WHOLE_WORDS = re.compile(r".*\S(?=[ \n])", re.DOTALL)
+# Each reaches up to the last place of a kind where tokenizers start a new word, whatever stands around it.
+_WHOLE_WORDS = [re.compile(pattern, re.DOTALL) for pattern in (r".*\S(?= )", r".*\w(?=\n)", r".*\S\n(?=\w)")]
 
 
 def pieces(blocks: Iterable[str]) -> Iterator[str]:
@@ -33,8 +34,8 @@ def pieces(blocks: Iterable[str]) -> Iterator[str]:
     for block in blocks:
         text, start = rest + block, 0
         while len(text) - start > PIECE:
-            words = _WHOLE_WORDS.match(text, start, start + PIECE)
-            end = words.end() if words else start + PIECE
+            matches = (pattern.match(text, start, start + PIECE) for pattern in _WHOLE_WORDS)
+            end = next((match.end() for match in matches if match), start + PIECE)
             yield text[start:end]
             start = end
         rest = text[start:]
@@ -44,58 +45,63 @@ def pieces(blocks: Iterable[str]) -> Iterator[str]:
 
 class Tokenizer(abc.ABC):
     name: str
-    size: int
+    tokens: list[bytes]  # what each id stands for; nothing, for a control token
+    end_of_text: int
+    stop_ids: frozenset[int]  # what ends a generation
+    prefix: tuple[int, ...] = ()  # what the model expects before a prompt
 
     @property
-    def end_of_text(self) -> int:
-        return self.size - 1
+    def size(self) -> int:
+        return len(self.tokens)
 
-    def encode(self, text: str) -> np.ndarray:
-        try:
-            return np.concatenate([np.zeros(0, np.uint32), *map(self.encode_piece, pieces([text]))])
-        except UnicodeEncodeError as error:
-            raise UserError(f"The text holds {error.object[error.start]!r}, which is not valid UTF-8.") from None
+    def encode(self, text: str, *, continues: bool = False) -> np.ndarray:
+        return np.concatenate([np.zeros(0, np.uint32), *self.encode_blocks([text], continues=continues)])
+
+    def encode_blocks(self, blocks: Iterable[str], *, continues: bool = False) -> Iterator[np.ndarray]:
+        """The ids of one text, a piece at a time. `continues` says that other text stands before it."""
+        for piece in pieces(blocks):
+            yield self.encode_piece(checked_text(piece), continues)
+            continues = True
+
+    def encode_prompt(self, text: str) -> list[int]:
+        """What the model reads for a prompt. An empty one starts a new document."""
+        return [*self.prefix, *self.encode(text).tolist()] or [self.end_of_text]
 
     def decode(self, ids: Sequence[int] | np.ndarray) -> str:
-        """The text of `ids`, less end-of-text marks. Bytes that make no whole character become U+FFFD."""
-        return self._bytes([int(i) for i in ids if i != self.end_of_text]).decode(errors="replace")
+        """The text of `ids`, less control tokens. Bytes that make no whole character become U+FFFD."""
+        return b"".join(self.tokens[i] for i in ids).decode(errors="replace")
+
+    @abc.abstractmethod
+    def encode_piece(self, text: str, continues: bool = False) -> np.ndarray: ...
+
+
+class OwnTokenizer(Tokenizer):
+    """One that jaxgpt makes, and stores with tokens and runs. Its last id is end-of-text."""
+
+    def __init__(self, name: str, tokens: list[bytes], **stored: Any) -> None:
+        self.name, self.tokens, self._stored = name, [*tokens, b""], stored
+        self.end_of_text = len(tokens)
+        self.stop_ids = frozenset([self.end_of_text])
 
     def to_json(self) -> str:
-        return json.dumps({"name": self.name, **self._fields()})
+        return json.dumps({"name": self.name, **self._stored})
 
     @functools.cached_property
     def digest(self) -> str:
         return hashlib.sha256(self.to_json().encode()).hexdigest()
 
-    @abc.abstractmethod
-    def encode_piece(self, text: str) -> np.ndarray: ...
 
-    @abc.abstractmethod
-    def _bytes(self, ids: list[int]) -> bytes: ...
+class Bytes(OwnTokenizer):
+    def __init__(self) -> None:
+        super().__init__("bytes", [bytes([byte]) for byte in range(256)], kind="bytes")
 
-    @abc.abstractmethod
-    def _fields(self) -> dict[str, Any]: ...
-
-
-class Bytes(Tokenizer):
-    name = "bytes"
-    size = 257
-
-    def encode_piece(self, text: str) -> np.ndarray:
+    def encode_piece(self, text: str, continues: bool = False) -> np.ndarray:
         return np.frombuffer(text.encode(), np.uint8)
 
-    def _bytes(self, ids: list[int]) -> bytes:
-        return bytes(ids)
 
-    def _fields(self) -> dict[str, Any]:
-        return {"kind": "bytes"}
-
-
-class Chars(Tokenizer):
-    name = "chars"
-
+class Chars(OwnTokenizer):
     def __init__(self, alphabet: str) -> None:
-        self.alphabet, self.size = alphabet, len(alphabet) + 1
+        super().__init__("chars", [character.encode() for character in alphabet], kind="chars", alphabet=alphabet)
         self._ids = np.full(0x110000, self.end_of_text, np.uint32)
         self._ids[_code_points(alphabet)] = np.arange(len(alphabet))
 
@@ -106,44 +112,40 @@ class Chars(Tokenizer):
             used[_code_points(text)] = True
         return cls("".join(map(chr, np.flatnonzero(used))))
 
-    def encode_piece(self, text: str) -> np.ndarray:
+    def encode_piece(self, text: str, continues: bool = False) -> np.ndarray:
         ids = self._ids[_code_points(text)]
         if len(unknown := np.flatnonzero(ids == self.end_of_text)):
             raise UserError(f"The chars tokenizer has no {text[unknown[0]]!r}: its training text never used it.")
         return ids
 
-    def _bytes(self, ids: list[int]) -> bytes:
-        return "".join(self.alphabet[i] for i in ids).encode()
 
-    def _fields(self) -> dict[str, Any]:
-        return {"kind": "chars", "alphabet": self.alphabet}
-
-
-class Tiktoken(Tokenizer):
+class Tiktoken(OwnTokenizer):
     def __init__(self, name: str, pattern: str, tokens: list[bytes]) -> None:
-        self.name, self.pattern, self.tokens, self.size = name, pattern, tokens, len(tokens) + 1
+        stored = [base64.b64encode(token).decode() for token in tokens]
+        super().__init__(name, tokens, kind="tiktoken", pattern=pattern, tokens_base64=stored)
         ranks = {token: rank for rank, token in enumerate(tokens)}
         self._encoding = tiktoken.Encoding(name, pat_str=pattern, mergeable_ranks=ranks, special_tokens={})
 
-    def encode_piece(self, text: str) -> np.ndarray:
+    def encode_piece(self, text: str, continues: bool = False) -> np.ndarray:
         return self._encoding.encode_to_numpy(text, disallowed_special=())
 
-    def _bytes(self, ids: list[int]) -> bytes:
-        return self._encoding.decode_bytes(ids)
 
-    def _fields(self) -> dict[str, Any]:
-        tokens = [base64.b64encode(token).decode() for token in self.tokens]
-        return {"kind": "tiktoken", "pattern": self.pattern, "tokens": tokens}
+def checked_text(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise UserError(f"The text holds {text[error.start]!r}, which is not valid UTF-8.") from None
+    return text
 
 
-def make_tokenizer(name: str, texts: Iterable[str] = ()) -> Tokenizer:
+def make_tokenizer(name: str, texts: Iterable[str] = ()) -> OwnTokenizer:
     """`texts` is the corpus. Only a tokenizer that is made from it reads it."""
     if name not in NAMES:
         raise UserError(f"There is no tokenizer {name!r}. {suggest(name, NAMES)}")
     return Bytes() if name == "bytes" else Chars.of(texts) if name == "chars" else _gpt2()
 
 
-def read_tokenizer(folder: Path) -> Tokenizer:
+def read_tokenizer(folder: Path) -> OwnTokenizer:
     path = folder / FILE_NAME
     try:
         match json.loads(path.read_bytes()):
@@ -151,7 +153,7 @@ def read_tokenizer(folder: Path) -> Tokenizer:
                 return Bytes()
             case {"kind": "chars", "alphabet": alphabet}:
                 return Chars(alphabet)
-            case {"kind": "tiktoken", "name": name, "pattern": pattern, "tokens": tokens}:
+            case {"kind": "tiktoken", "name": name, "pattern": pattern, "tokens_base64": tokens}:
                 return Tiktoken(name, pattern, [base64.b64decode(token) for token in tokens])
         raise ValueError("no known kind of tokenizer")
     except (OSError, ValueError) as error:
@@ -160,20 +162,11 @@ def read_tokenizer(folder: Path) -> Tokenizer:
 
 def _gpt2() -> Tiktoken:
     """From GPT-2's files on the hub. tiktoken's own copies are on a host that many clusters cannot reach."""
-    import huggingface_hub.utils
-
-    def fetch(name: str) -> str:
-        cached = huggingface_hub.try_to_load_from_cache(GPT2_REPOSITORY, name)
-        return cached if isinstance(cached, str) else huggingface_hub.hf_hub_download(GPT2_REPOSITORY, name)
-
     try:
-        with huggingface_hub.utils.disable_progress_bars():
-            merges, vocab = fetch("merges.txt"), fetch("vocab.json")
-    except Exception as error:  # the hub client raises errors of several unrelated libraries
-        raise UserError(
-            f"GPT-2's vocabulary could not be downloaded from {GPT2_REPOSITORY} on huggingface.co "
-            f"({type(error).__name__}).\nGo online once, or use the bytes tokenizer, which needs no download."
-        ) from error
+        files = ModelFiles(GPT2_REPOSITORY, prefer_cache=True)
+        merges, vocab = (str(files.require(name)) for name in ("merges.txt", "vocab.json"))
+    except UserError as error:
+        raise UserError(f"{error}\nIt holds GPT-2's vocabulary. The bytes tokenizer needs no download.") from error
     ranks = tiktoken.load.data_gym_to_mergeable_bpe_ranks(merges, vocab)
     return Tiktoken("gpt2", r50k_pat_str, sorted(ranks, key=ranks.__getitem__))
 

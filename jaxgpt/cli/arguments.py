@@ -1,7 +1,6 @@
 """What the commands share: parsing with absl, help, and printing results."""
 
 import json
-import sys
 import textwrap
 from typing import Any
 
@@ -35,10 +34,15 @@ def help_text(usage: str, values: flags.FlagValues) -> str:
         name = f"--no{flag.name}" if flag.default is True else f"--{flag.name}"
         text = flag.help.partition(";\n")[0]  # absl adds a line of its own for a flag that may repeat
         default = "" if flag.default is None or flag.boolean else f" Default: {flag.default}."
-        lines.append(textwrap.fill(text + default, 80, initial_indent=f"  {name:<18}", subsequent_indent=" " * 20))
+        lines.append(textwrap.fill(text + default, 80, initial_indent=f"  {name:<22}", subsequent_indent=" " * 24))
     return "\n".join(lines)
 
 
 def show(values: flags.FlagValues, document: Any, text: str) -> None:
     """A command's result, on standard output."""
-    print(json.dumps(document) if values.json else printable(text) if sys.stdout.isatty() else text)
+    write((json.dumps(document) if values.json else text) + "\n")
+
+
+def write(text: str) -> None:
+    """Control characters are escaped even in a pipe, which may well end at a terminal. JSON keeps them exactly."""
+    print(printable(text), end="", flush=True)

@@ -7,7 +7,10 @@
 The same command again resumes the run. Ctrl-C saves it and stops.
 
 Other commands, each with its own --help:
-  jaxgpt generate RUN --prompt=TEXT     write text with a trained model
+  jaxgpt generate MODEL --prompt=TEXT   write text
+  jaxgpt chat MODEL                     talk with an instruction-tuned model
+  jaxgpt eval MODEL --data=SOURCE       perplexity, cloze or multiple choice
+  jaxgpt export MODEL --out=DIR         write a folder for transformers
   jaxgpt prepare SOURCE... --out=DIR    tokenise text ahead of training
 """
 

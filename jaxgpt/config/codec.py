@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from jaxgpt.config.schema import Config
 from jaxgpt.config.sections import Section, Variant, adapter, field_names
-from jaxgpt.errors import UserError, nearest_divisors, suggest
+from jaxgpt.errors import UserError, suggest
 
 
 def to_dict(node: Any) -> Any:
@@ -48,6 +48,11 @@ def flatten(fields: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 def override(config: Config, changes: Mapping[str, Any]) -> Config:
     """`config` with fields replaced by dotted name. Values may be text, as on the command line."""
     fields = to_dict(config)
+    changes = dict(changes)
+    for path, variant in _variants(config).items():  # first, since the kind decides which fields there are
+        kind = changes.pop(f"{path}.kind", None) or (isinstance(changes.get(path), str) and changes.pop(path))
+        if kind:
+            changes = {path: _as_kind(variant, kind, path), **changes}
     if "train.epochs" in changes:  # asking for epochs gives up the experiment's own number of steps
         fields["train"]["steps"] = None
     for path, value in changes.items():
@@ -63,6 +68,21 @@ def override(config: Config, changes: Mapping[str, Any]) -> Config:
     return from_dict(fields)
 
 
+def _variants(section: Section, prefix: str = "") -> dict[str, Variant]:
+    found = {prefix.removesuffix("."): section} if isinstance(section, Variant) else {}
+    for name, value in vars(section).items():
+        found |= _variants(value, f"{prefix}{name}.") if isinstance(value, Section) else {}
+    return found
+
+
+def _as_kind(variant: Variant, kind: str, path: str) -> Variant:
+    """Another member of its family, with the fields that both have."""
+    if kind not in variant.kinds:
+        raise UserError(f"{path} cannot be {kind!r}. {suggest(kind, variant.kinds)}")
+    new = variant.kinds[kind]
+    return new(**{name: value for name, value in vars(variant).items() if name in field_names(new)})
+
+
 def _suggest_field(path: str, section: Any, fields: dict[str, Any]) -> str:
     name = path.rpartition(".")[2]
     if elsewhere := [known for known in flatten(fields) if known.rpartition(".")[2] == name]:
@@ -71,12 +91,7 @@ def _suggest_field(path: str, section: Any, fields: dict[str, Any]) -> str:
 
 
 def _check_fields_agree(config: Config) -> None:
-    model, length = config.model, config.train.length
-    if model.width % model.heads:
-        raise UserError(
-            f"model.heads={model.heads} does not divide model.width={model.width}; "
-            f"try {nearest_divisors(model.width, model.heads)} heads."
-        )
+    model, length = config.model.resolved(), config.train.length
     if length and length > model.context:
         raise UserError(
             f"train.length={length} is past model.context={model.context}. Shorten it or raise the context."

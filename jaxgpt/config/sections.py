@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, ClassVar, dataclass_transform
+from typing import Any, ClassVar, Self, dataclass_transform
 
 from pydantic import ConfigDict, PlainValidator, TypeAdapter
 
@@ -41,6 +41,13 @@ class Variant(Section):
         else:
             cls.kind = kind
             cls.kinds[kind] = cls
+
+    def resolved(self, model: Any) -> Self:
+        """This variant as part of that model: a subclass fills in its derived fields here, and refuses bad ones."""
+        return self
+
+    def filled(self, **defaults: Any) -> Self:
+        return dataclasses.replace(self, **{name: v for name, v in defaults.items() if getattr(self, name) is None})
 
 
 def field_names(section: Any) -> list[str]:

@@ -10,18 +10,19 @@ from jaxgpt.caches import cache_folder
 from jaxgpt.config import Data
 from jaxgpt.console import log
 from jaxgpt.data.builtin import builtin_files
-from jaxgpt.data.prepare import appearing_whole, prepare, texts
+from jaxgpt.data.prepare import prepare, texts
 from jaxgpt.data.readers import find_files
 from jaxgpt.data.tokens import FORMAT_VERSION, Prepared, TokenStream, is_prepared, open_prepared
 from jaxgpt.errors import UserError
-from jaxgpt.tokenizer import Tokenizer, make_tokenizer, read_tokenizer
+from jaxgpt.files import appearing_whole
+from jaxgpt.tokenizer import OwnTokenizer, make_tokenizer, read_tokenizer
 
 Source = Path | list[Path]  # a prepared folder, or raw files
 
 
 @dataclasses.dataclass(frozen=True)
 class Corpus:
-    tokenizer: Tokenizer
+    tokenizer: OwnTokenizer
     train: TokenStream
     val: TokenStream  # empty if nothing is held out
 
@@ -69,7 +70,7 @@ def _locate(source: str) -> Source:
     return path if is_prepared(path) else find_files(source)
 
 
-def _tokenizer(data: Data, sources: list[Source]) -> Tokenizer:
+def _tokenizer(data: Data, sources: list[Source]) -> OwnTokenizer:
     """That of the prepared folders, if there are any, since their ids mean nothing under another."""
     folders = [open_prepared(source).folder for source in sources if isinstance(source, Path)]
     stored = {folder: read_tokenizer(folder) for folder in folders}
@@ -88,7 +89,7 @@ def _tokenizer(data: Data, sources: list[Source]) -> Tokenizer:
 
 
 def _cached(
-    files: list[Path], tokenizer: Tokenizer, field: str, val_fraction: float | None, drafts: contextlib.ExitStack
+    files: list[Path], tokenizer: OwnTokenizer, field: str, val_fraction: float | None, drafts: contextlib.ExitStack
 ) -> Prepared:
     # A copy can keep a file's size and modification time, but any write moves its change time.
     stamps = [(file.resolve(), (s := file.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns) for file in files]
@@ -97,7 +98,7 @@ def _cached(
     with contextlib.suppress(UserError):
         return open_prepared(folder)
     shutil.rmtree(folder, ignore_errors=True)  # if it is there, it is damaged
-    draft = drafts.enter_context(appearing_whole(folder))
+    draft = drafts.enter_context(appearing_whole(folder, shared=True))
     prepare(files, draft, tokenizer, field, val_fraction)
     return open_prepared(draft)  # its memory maps outlive the renaming
 

@@ -3,11 +3,8 @@
 import array
 import collections
 import concurrent.futures
-import contextlib
 import hashlib
 import os
-import shutil
-import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -16,10 +13,11 @@ import numpy as np
 from jaxgpt.console import console
 from jaxgpt.data.readers import find_files, read_documents
 from jaxgpt.data.split import held_out
-from jaxgpt.data.tokens import Prepared, id_type, is_prepared, open_prepared, write_manifest
+from jaxgpt.data.tokens import Prepared, id_type, open_prepared, write_manifest
 from jaxgpt.errors import UserError
+from jaxgpt.files import appearing_whole, check_unused
 from jaxgpt.hardware import cores
-from jaxgpt.tokenizer import Tokenizer, make_tokenizer, pieces
+from jaxgpt.tokenizer import OwnTokenizer, make_tokenizer, pieces
 
 TASK = 2**18  # characters that a thread takes at once
 COPY = 2**24  # bytes moved at once
@@ -29,37 +27,21 @@ def texts(files: Sequence[Path], field: str) -> Iterator[str]:
     return (block for file in files for document in read_documents(file, field) for block in document)
 
 
-@contextlib.contextmanager
-def appearing_whole(folder: Path) -> Iterator[Path]:
-    """A draft folder, which becomes `folder` if the block ends well and otherwise leaves no trace."""
-    new_parents = [parent for parent in folder.parents if not parent.exists()]
-    draft = folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}.partial")
-    draft.mkdir(parents=True)
-    try:
-        yield draft
-        if not is_prepared(folder):  # or another process was quicker
-            draft.rename(folder)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
-        with contextlib.suppress(OSError):  # at the first that holds anything
-            for parent in new_parents:
-                parent.rmdir()
-
-
 def prepare_sources(
     sources: Sequence[str], out: Path, tokenizer: str, field: str, val_fraction: float | None
 ) -> Prepared:
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise UserError(f"{out} exists already. Choose a new folder for --out.")
+    check_unused(out)
     if not 0 <= (val_fraction or 0) < 1:
         raise UserError(f"val_fraction cannot be {val_fraction}. Give at least 0 and less than 1.")
     files = list(dict.fromkeys(file for source in sources for file in find_files(source)))
-    with appearing_whole(out.resolve()) as draft:
+    with appearing_whole(out) as draft:
         prepare(files, draft, make_tokenizer(tokenizer, texts(files, field)), field, val_fraction)
     return open_prepared(out)
 
 
-def prepare(files: Sequence[Path], folder: Path, tokenizer: Tokenizer, field: str, val_fraction: float | None) -> None:
+def prepare(
+    files: Sequence[Path], folder: Path, tokenizer: OwnTokenizer, field: str, val_fraction: float | None
+) -> None:
     """Fills an empty `folder`. Every document that is not empty is followed by one end-of-text."""
     dtype = id_type(tokenizer.size)
     characters, ranks, ends = array.array("q"), array.array("d"), array.array("q")
@@ -107,7 +89,7 @@ def _tasks(parts: Iterable[str | None]) -> Iterator[list[str | None]]:
         yield task
 
 
-def _encoded(tasks: Iterable[list[str | None]], tokenizer: Tokenizer) -> Iterator[np.ndarray]:
+def _encoded(tasks: Iterable[list[str | None]], tokenizer: OwnTokenizer) -> Iterator[np.ndarray]:
     """The ids of each task, in order. Threads suffice, since tiktoken and NumPy release the interpreter's lock."""
     end = np.array([tokenizer.end_of_text], np.uint32)
 

@@ -1,22 +1,41 @@
 """Finds the files of a source and reads documents from them: text, JSON Lines and Parquet."""
 
+import contextlib
 import glob
 import io
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import pyarrow
 import pyarrow.parquet
 
 from jaxgpt.console import log, plural
-from jaxgpt.errors import UserError
+from jaxgpt.errors import UserError, summary
 from jaxgpt.tokenizer import FILE_NAME
 
 Document = Iterable[str]  # its text in blocks, since a file may be larger than memory
 
 CODECS = {".gz": "gzip", ".zst": "zstd", ".bz2": "bz2"}
+_RECORDS = (".jsonl", ".ndjson", ".json", ".parquet")
 IN_FOLDERS = (".txt", ".text", ".md", ".rst", ".jsonl", ".ndjson", ".parquet")
+
+
+class Record(NamedTuple):
+    fields: dict[str, Any]
+    where: str  # its file, and its line or row
+
+    def text(self, field: str) -> str:
+        """A field that must hold text. Null counts as empty."""
+        return self.checked(self.fields[_find_field(field, list(self.fields), self.where)], field)
+
+    def checked(self, text: Any, field: str) -> str:
+        if not isinstance(text, str | None):
+            raise UserError(f"{self.where}: {field!r} holds {type(text).__name__}, not text.")
+        if text and _first_surrogate(text) >= 0:
+            raise UserError(f"{self.where}: {field!r} holds half of a \\u escape pair. Mend or remove the record.")
+        return text or ""
 
 
 def find_files(source: str) -> list[Path]:
@@ -38,11 +57,17 @@ def find_files(source: str) -> list[Path]:
 
 def read_documents(path: Path, field: str) -> Iterator[Document]:
     """A text file is one document. JSON Lines and Parquet hold one in the `field` of each record."""
-    if _suffix(path) == ".parquet":
-        return ([text] for text in _reported(_parquet, path, field))
-    if _suffix(path) in (".jsonl", ".ndjson", ".json"):
-        return ([text] for text in _reported(_json_lines, path, field))
-    return iter([_reported(_text, path, field)])
+    if _suffix(path) in _RECORDS:
+        return ([record.text(field)] for record in read_records(path, field))
+    return iter([_text(path)])
+
+
+def read_records(path: Path, only: str | None = None) -> Iterator[Record]:
+    """The records of a JSON Lines or Parquet file. With `only`, other fields may be left unread."""
+    if _suffix(path) not in _RECORDS:
+        raise UserError(f"{path} holds no records. Give JSON Lines (.jsonl) or Parquet.")
+    with _reported(path):
+        yield from _parquet(path, only) if _suffix(path) == ".parquet" else _json_lines(path)
 
 
 def _suffix(path: Path) -> str:
@@ -60,11 +85,12 @@ def _in_folder(folder: Path) -> list[Path]:
     return taken
 
 
-def _reported(reader: Callable[[Path, str], Iterator[str]], path: Path, field: str) -> Iterator[str]:
+@contextlib.contextmanager
+def _reported(path: Path) -> Iterator[None]:
     try:
-        yield from reader(path, field)
+        yield
     except (OSError, UnicodeDecodeError, pyarrow.ArrowException) as error:
-        raise UserError(f"{path} cannot be read: {str(error).partition(chr(10))[0]}") from None
+        raise UserError(f"{path} cannot be read: {summary(error)}") from None
 
 
 def _open(path: Path) -> io.TextIOWrapper:
@@ -92,8 +118,8 @@ def _first_surrogate(text: str) -> int:
     return -1
 
 
-def _text(path: Path, field: str) -> Iterator[str]:
-    with _open(path) as file:
+def _text(path: Path) -> Iterator[str]:
+    with _reported(path), _open(path) as file:
         line = 1
         while block := file.read(2**20):
             _check(block, path, line)
@@ -101,7 +127,7 @@ def _text(path: Path, field: str) -> Iterator[str]:
             yield block
 
 
-def _json_lines(path: Path, field: str) -> Iterator[str]:
+def _json_lines(path: Path) -> Iterator[Record]:
     with _open(path) as file:
         for number, line in enumerate(file, 1):
             if line.isspace():
@@ -114,30 +140,20 @@ def _json_lines(path: Path, field: str) -> Iterator[str]:
                 cause = getattr(error, "msg", "nested too deeply")
                 raise UserError(f"{where}: not JSON ({cause}). Each line must hold one whole object.") from None
             if not isinstance(record, dict):
-                raise UserError(f'{where}: each line must hold one object, such as {{"{field}": "..."}}.')
-            text = record[_find_field(field, list(record), where)]
-            if not isinstance(text, str | None):
-                raise UserError(f"{where}: {field!r} holds {type(text).__name__}, not text.")
-            if text and _first_surrogate(text) >= 0:
-                raise UserError(f"{where}: {field!r} holds half of a \\u escape pair. Mend or remove the record.")
-            yield text or ""
+                raise UserError(f'{where}: each line must hold one object, such as {{"text": "..."}}.')
+            yield Record(record, where)
 
 
-def _parquet(path: Path, field: str) -> Iterator[str]:
+def _parquet(path: Path, only: str | None) -> Iterator[Record]:
     with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-        column = _find_field(field, file.schema_arrow.names, str(path))
-        for batch in file.iter_batches(256, columns=[column]):
-            for text in batch.column(0).to_pylist():
-                if not isinstance(text, str | None):
-                    raise UserError(f"{path}: {column!r} holds {batch.column(0).type}, not text.")
-                yield text or ""
+        columns = [_find_field(only, file.schema_arrow.names, str(path))] if only else None
+        rows = (row for batch in file.iter_batches(256, columns=columns) for row in batch.to_pylist())
+        yield from (Record(row, f"{path}, row {number}") for number, row in enumerate(rows, 1))
 
 
 def _find_field(field: str, names: Sequence[str], where: str) -> str:
     matches = [field] if field in names else [name for name in names if name.strip().lower() == field.lower()]
     if len(matches) != 1:
         known = ", ".join(names) or "none"
-        raise UserError(
-            f"{where} has no field {field!r}; it has {known}. Name one in data.field, or --field to prepare."
-        )
+        raise UserError(f"{where} has no field {field!r}; it has {known}. Name one with --field, or data.field.")
     return matches[0]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxgpt.generate.sampling import Sampling, sample
+from jaxgpt.generate.sampling import Sampling, penalised, sample
 from jaxgpt.model import Transformer
 from jaxgpt.sharding import Tree, resize
 
@@ -28,6 +28,7 @@ class Rows(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Decoder:
     model: Transformer
+    mesh: jax.sharding.AbstractMesh
     vocab: int  # ids from here on are never drawn
     use_cache: bool = True
 
@@ -42,7 +43,8 @@ class Decoder:
         self, weights: Tree, tokens_BT: jax.Array, lengths_B: jax.Array, streams_B2: jax.Array, drawn_B: jax.Array,
         slots: int,
     ) -> Rows:  # fmt: skip
-        hidden_BD, cache = self.read(weights, tokens_BT, lengths_B)
+        with jax.sharding.use_abstract_mesh(self.mesh):
+            hidden_BD, cache = self.read(weights, tokens_BT, lengths_B)
         cache = jax.tree.map(lambda entries: resize(entries, (*entries.shape[:-2], slots, entries.shape[-1])), cache)
         return Rows(resize(tokens_BT, (len(tokens_BT), slots)), lengths_B, hidden_BD, cache, streams_B2, drawn_B)
 
@@ -52,6 +54,7 @@ class Decoder:
 
         def one_token(rows: Rows, _: None) -> tuple[Rows, jax.Array]:
             logits_BV = self.model.apply({"params": weights}, rows.hidden_BD, method="logits")[:, : self.vocab]
+            logits_BV = penalised(logits_BV, rows.tokens_BS, rows.lengths_B, sampling.repetition_penalty)
             streams_B = jax.random.wrap_key_data(rows.streams_B2, impl="threefry2x32")
             new_B = sample(logits_BV, jax.vmap(jax.random.fold_in)(streams_B, rows.drawn_B), sampling)
             tokens_BS = rows.tokens_BS.at[jnp.arange(len(new_B)), rows.lengths_B].set(new_B, mode="drop")
@@ -64,5 +67,6 @@ class Decoder:
                 hidden_BD, cache = self.read(weights, tokens_BS, rows.lengths_B + 1)
             return Rows(tokens_BS, rows.lengths_B + 1, hidden_BD, cache, rows.streams_B2, rows.drawn_B + 1), new_B
 
-        rows, new_CB = jax.lax.scan(one_token, rows, length=CHUNK)
+        with jax.sharding.use_abstract_mesh(self.mesh):
+            rows, new_CB = jax.lax.scan(one_token, rows, length=CHUNK)
         return rows, new_CB.T

@@ -1,77 +1,54 @@
 """Decoding as the host sees it: prompts padded to a few sizes, rows that end, and text that outgrows the context."""
 
 import collections
-import dataclasses
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from jaxgpt.generate.decoding import Decoder
-from jaxgpt.generate.sampling import Sampling
-from jaxgpt.sharding import Tree
-
-SMALLEST_BUCKET = 32
-
-
-@dataclasses.dataclass
-class Continuation:
-    window: list[int]  # what the model reads
-    stream: np.ndarray
-    tokens: list[int] = dataclasses.field(default_factory=list)
-    finish_reason: str | None = None
+from jaxgpt.generate.options import Options
+from jaxgpt.generate.sampling import as_arrays
+from jaxgpt.generate.text import Continuation
+from jaxgpt.sharding import Tree, bucket
 
 
-def bucket(length: int, context: int) -> int:
-    """The next power of two, so that few lengths are ever compiled."""
-    return min(max(SMALLEST_BUCKET, 1 << (length - 1).bit_length()), context)
-
-
-def continue_prompts(
+def fill(
+    rows: Sequence[Continuation],
+    prompts: Sequence[Sequence[int]],
     decoder: Decoder,
     weights: Tree,
-    prompts: Sequence[Sequence[int]],
-    max_new_tokens: int,
-    sampling: Sampling,
-    seed: int,
-    end_of_text: int,
-) -> list[Continuation]:
-    """Continues prompts of 1 to `context` ids. A row that fills the context goes on from its latest half."""
+    options: Options,
+) -> Iterator[None]:
+    """Continues prompts of 1 to `context` ids until every row has ended, and yields after each chunk of tokens.
+
+    A row that fills the context goes on from its latest half.
+    """
     context = decoder.model.config.context
-    rows = [Continuation(list(prompt), key) for prompt, key in zip(prompts, _streams(prompts, seed), strict=True)]
+    windows, streams = [list(prompt) for prompt in prompts], _streams(prompts, int(options.seed))
 
-    def is_open(row: Continuation) -> bool:
-        if row.finish_reason is None and len(row.tokens) >= max_new_tokens:
-            row.finish_reason = "length"
-        return row.finish_reason is None
+    def has_room(i: int) -> bool:
+        return rows[i].finish_reason is None and len(windows[i]) <= context
 
-    def has_room(row: Continuation) -> bool:
-        return is_open(row) and len(row.window) <= context
+    while any(row.finish_reason is None for row in rows):
+        windows = [window[-max(1, context // 2) :] if len(window) > context else window for window in windows]
+        order = np.resize(range(len(rows)), len(rows) + -len(rows) % decoder.mesh.shape["fsdp"])  # to fit the mesh
+        lengths_B = np.array([len(windows[i]) for i in order], np.int32)
+        drawn_B = np.array([len(rows[i].tokens) for i in order], np.int32)
+        tokens_BT = np.zeros((len(order), bucket(int(lengths_B.max()), context)), np.int32)
+        for padded, i in zip(tokens_BT, order, strict=True):
+            padded[: len(windows[i])] = windows[i]
+        slots = bucket(int((lengths_B - drawn_B).max()) + int(options.max_new_tokens), context)
+        carry = decoder.prefill(weights, tokens_BT, lengths_B, np.stack(streams)[order], drawn_B, slots)
 
-    while any(map(is_open, rows)):
-        for row in rows:
-            if len(row.window) > context:
-                row.window = row.window[-max(1, context // 2) :]
-        lengths_B = np.array([len(row.window) for row in rows], np.int32)
-        drawn_B = np.array([len(row.tokens) for row in rows], np.int32)
-        tokens_BT = np.zeros((len(rows), bucket(int(lengths_B.max()), context)), np.int32)
-        for padded, row in zip(tokens_BT, rows, strict=True):
-            padded[: len(row.window)] = row.window
-        slots = bucket(max(len(row.window) + max_new_tokens - len(row.tokens) for row in rows), context)
-        carry = decoder.prefill(weights, tokens_BT, lengths_B, np.stack([row.stream for row in rows]), drawn_B, slots)
-
-        while any(map(has_room, rows)):
-            carry, new_BC = decoder.decode(weights, carry, sampling)
-            for row, new in zip(rows, new_BC.tolist(), strict=True):
+        while any(map(has_room, range(len(rows)))):
+            carry, new_BC = decoder.decode(weights, carry, as_arrays(options))
+            for i, new in enumerate(new_BC.tolist()[: len(rows)]):
                 for token in new:
-                    if not has_room(row):
-                        break
-                    if token == end_of_text:
-                        row.finish_reason = "stop"
-                    else:
-                        row.tokens.append(token)
-                        row.window.append(token)
-    return rows
+                    if has_room(i):
+                        rows[i].add(token)
+                        windows[i].append(token)
+            yield
 
 
 def _streams(prompts: Sequence[Sequence[int]], seed: int) -> list[np.ndarray]:

@@ -1,13 +1,12 @@
 """From logits to a token. Every setting is an array, so a new value compiles nothing."""
 
-import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgpt.errors import UserError
+from jaxgpt.generate.options import Options
 
 _ALL = 2**31 - 1
 
@@ -16,16 +15,25 @@ class Sampling(NamedTuple):
     temperature: Any  # 0 is greedy
     top_k: Any
     top_p: Any
+    min_p: Any
+    repetition_penalty: Any
 
 
-def checked_sampling(temperature: float, top_k: int | None, top_p: float) -> Sampling:
-    if not 0 <= temperature < math.inf:
-        raise UserError(f"The temperature cannot be {temperature}. Give 0 for greedy, or more for variety.")
-    if top_k is not None and top_k < 0:
-        raise UserError(f"top_k cannot be {top_k}. Give 1 or more, or leave it out to keep every token.")
-    if not 0 < top_p <= 1:
-        raise UserError(f"top_p cannot be {top_p}. Give more than 0 and at most 1.")
-    return Sampling(np.float32(temperature), np.int32(min(top_k or _ALL, _ALL)), np.float32(top_p))
+def as_arrays(options: Options) -> Sampling:
+    floats = map(np.float32, (options.top_p, options.min_p, options.repetition_penalty))
+    return Sampling(np.float32(options.temperature), np.int32(min(options.top_k or _ALL, _ALL)), *floats)
+
+
+def penalised(logits_BV: jax.Array, tokens_BS: jax.Array, lengths_B: jax.Array, penalty: jax.Array) -> jax.Array:
+    """Makes each token that a row holds already less likely. What lies past its length does not count."""
+
+    def apply() -> jax.Array:
+        (B, S), V = tokens_BS.shape, logits_BV.shape[1]
+        held_BS = jnp.where(jnp.arange(S) < lengths_B[:, None], tokens_BS, V)
+        seen_BV = jnp.zeros((B, V), bool).at[jnp.arange(B)[:, None], held_BS].set(True, mode="drop")
+        return jnp.where(seen_BV, jnp.where(logits_BV > 0, logits_BV / penalty, logits_BV * penalty), logits_BV)
+
+    return jax.lax.cond(penalty != 1, apply, lambda: logits_BV)
 
 
 def sample(logits_BV: jax.Array, keys_B: jax.Array, sampling: Sampling) -> jax.Array:
@@ -36,7 +44,7 @@ def sample(logits_BV: jax.Array, keys_B: jax.Array, sampling: Sampling) -> jax.A
 
 
 def filtered(logits_BV: jax.Array, sampling: Sampling) -> jax.Array:
-    """Float32 logits after the temperature, then top-k, then top-p. What is ruled out is minus infinity."""
+    """Float32 logits after the temperature, top-k, top-p and min-p. What is ruled out is minus infinity."""
     logits_BV = logits_BV.astype(jnp.float32)  # noise drawn in bf16 would tie, and favour low ids
     logits_BV = (logits_BV - logits_BV.max(axis=-1, keepdims=True)) / sampling.temperature
 
@@ -47,7 +55,8 @@ def filtered(logits_BV: jax.Array, sampling: Sampling) -> jax.Array:
         return _keep_top(x_BV, jax.nn.softmax(x_BV), sampling.top_p)
 
     logits_BV = jax.lax.cond(sampling.top_k < logits_BV.shape[-1], top_k, lambda x: x, logits_BV)
-    return jax.lax.cond(sampling.top_p < 1, top_p, lambda x: x, logits_BV)
+    logits_BV = jax.lax.cond(sampling.top_p < 1, top_p, lambda x: x, logits_BV)
+    return jnp.where(logits_BV >= jnp.log(sampling.min_p), logits_BV, -jnp.inf)
 
 
 def _keep_top(logits_BV: jax.Array, mass_BV: jax.Array, limit: jax.Array) -> jax.Array:

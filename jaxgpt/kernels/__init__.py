@@ -26,7 +26,7 @@ class Kernels:
     note: str = ""  # why a faster kernel was passed over
 
 
-def choose_kernels(model: Model, device: Device, dtype: Any = None) -> Kernels:
+def choose_kernels(model: Model, device: Device, dtype: Any = None, *, training: bool = False) -> Kernels:
     """The fastest path for this model on this device."""
     if model.kernels == "reference":
         return Kernels(dtype or jnp.float32)
@@ -36,7 +36,7 @@ def choose_kernels(model: Model, device: Device, dtype: Any = None) -> Kernels:
         kernels = Kernels(dtype or jnp.bfloat16, "reference", "one_pass", vocab_multiple=128)
     else:
         kernels = _gpu_kernels(model, device, dtype)
-    if getattr(model.attention, "dropout", 0):
+    if training and getattr(model.attention, "dropout", None):
         return dataclasses.replace(kernels, attention="reference", note="faster attention has no dropout")
     return kernels
 

@@ -1,4 +1,4 @@
-"""Causal multi-head attention, for training, prefill and decoding alike."""
+"""Causal attention with one or many key heads, for training, prefill and decoding alike."""
 
 import functools
 
@@ -32,21 +32,26 @@ def visible(context: Context, slots: int | None) -> jax.Array:
 class MultiHead(Layer):
     @nn.compact
     def __call__(self, x_BTD: jax.Array, context: Context, cache: Tree | None) -> tuple[jax.Array, Tree]:
-        B, T, D = x_BTD.shape
+        options, positions = self.options, layer(self.config.positions, self.config, self.kernels, name="positions")
+        (B, T, _), K, H = x_BTD.shape, options.key_heads, options.head_size
 
-        def heads(name: str) -> jax.Array:
-            return self.project_in(name, x_BTD, D, "heads").reshape(B, T, self.config.heads, -1).swapaxes(1, 2)
+        def heads(name: str, count: int, placed: bool) -> jax.Array:
+            y_BTNH = self.project_in(name, x_BTD, count * H, "heads", options.qkv_bias).reshape(B, T, count, H)
+            if placed and options.qk_norm:
+                y_BTNH = layer(self.config.norm, self.config, self.kernels, name=f"{name}_norm")(y_BTNH)
+            return (positions.turn(y_BTNH, context.positions_BT) if placed else y_BTNH).swapaxes(1, 2)
 
-        q_BKGTH = heads("query")[:, :, None]
-        seen = {"keys": heads("key"), "values": heads("value")}
+        q_BKGTH = heads("query", self.config.heads, placed=True).reshape(B, K, -1, T, H)
+        seen = {"keys": heads("key", K, placed=True), "values": heads("value", K, placed=False)}
         if cache is not None:
             seen = write_slots(cache, seen, context.positions_BT)
         k_BKSH, v_BKSH = seen["keys"], seen["values"]
 
-        if cache is None and context.segments_BT is None and not self.options.dropout:
+        drops = options.dropout and context.dropout_keys_B is not None
+        if cache is None and context.segments_BT is None and not drops:
             out_BKGTH = CAUSAL[self.kernels.attention](q_BKGTH, k_BKSH, v_BKSH)
         else:
             visible_BTS = visible(context, None if cache is None else k_BKSH.shape[-2])
-            drop = functools.partial(dropout, rate=self.options.dropout, context=context, place=self.path)
+            drop = functools.partial(dropout, rate=options.dropout, context=context, place=self.path)
             out_BKGTH = attend(q_BKGTH, k_BKSH, v_BKSH, visible_BTS, drop)
-        return self.project_out("out", jnp.moveaxis(out_BKGTH, 3, 1).reshape(B, T, D), "heads"), seen
+        return self.project_out("out", jnp.moveaxis(out_BKGTH, 3, 1).reshape(B, T, -1), "heads", options.out_bias), seen

@@ -28,15 +28,15 @@ class Layer(nn.Module):
     config: Model
     kernels: Kernels
 
-    def project_in(self, name: str, x_BTD: jax.Array, size: int, axis: str) -> jax.Array:
+    def project_in(self, name: str, x_BTD: jax.Array, size: int, axis: str, bias: bool) -> jax.Array:
         """From the residual stream to `size` values along the named axis."""
-        y = Linear(size, ("width", axis), self.config.init_std, self.config.bias, name=name)(x_BTD)
+        y = Linear(size, ("width", axis), self.config.init_std, bias, name=name)(x_BTD)
         return shard(y, "rows", None, axis)
 
-    def project_out(self, name: str, x: jax.Array, axis: str) -> jax.Array:
+    def project_out(self, name: str, x: jax.Array, axis: str, bias: bool) -> jax.Array:
         """Back to the residual stream, starting small enough that 2 × layers such terms add up to one."""
         std = self.config.init_std / math.sqrt(2 * self.config.layers)
-        return shard(Linear(self.config.width, (axis, "width"), std, self.config.bias, name=name)(x), "rows")
+        return shard(Linear(self.config.width, (axis, "width"), std, bias, name=name)(x), "rows")
 
 
 @functools.singledispatch

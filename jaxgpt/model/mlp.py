@@ -1,4 +1,4 @@
-"""The feed-forward layer."""
+"""The feed-forward layers."""
 
 import functools
 from collections.abc import Callable
@@ -21,7 +21,19 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 class Mlp(Layer):
     @nn.compact
     def __call__(self, x_BTD: jax.Array) -> jax.Array:
-        hidden_BTF = self.project_in("up", x_BTD, self.options.width or 4 * self.config.width, "hidden")
+        bias = self.config.bias
+        hidden_BTF = self.project_in("up", x_BTD, self.options.width, "hidden", bias)
         # Recomputed in the backward pass, so that only its input is kept.
         activation = jax.checkpoint(ACTIVATIONS[self.options.activation])
-        return self.project_out("down", activation(hidden_BTF), "hidden")
+        return self.project_out("down", activation(hidden_BTF), "hidden", bias)
+
+
+@layer.register(config.SwiGlu)
+class SwiGlu(Layer):
+    @nn.compact
+    def __call__(self, x_BTD: jax.Array) -> jax.Array:
+        bias = self.config.bias
+        gate_BTF = self.project_in("gate", x_BTD, self.options.width, "hidden", bias)
+        up_BTF = self.project_in("up", x_BTD, self.options.width, "hidden", bias)
+        gated = jax.checkpoint(lambda gate, up: jax.nn.silu(gate) * up)
+        return self.project_out("down", gated(gate_BTF, up_BTF), "hidden", bias)

@@ -1,5 +1,7 @@
 """Norms. Their statistics are taken in float32, whatever the activations' type."""
 
+import functools
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -13,16 +15,27 @@ from jaxgpt.sharding import Spec
 @layer.register(config.LayerNorm)
 class LayerNorm(Layer):
     @nn.compact
-    def __call__(self, x_BTD: jax.Array) -> jax.Array:
-        shape = x_BTD.shape[-1:]
-        scale_D = weight(self, "scale", Spec(shape, (None,), nn.initializers.ones))
-        bias_D = weight(self, "bias", Spec(shape, (None,))) if self.config.bias else 0.0
-        # Recomputed in the backward pass, so that no float32 copy of the stream is kept.
-        return jax.checkpoint(_layer_norm, static_argnums=3)(x_BTD, scale_D, bias_D, self.options.epsilon)
+    def __call__(self, x: jax.Array) -> jax.Array:
+        bias = weight(self, "bias", Spec(x.shape[-1:], (None,))) if self.config.bias else 0.0
+        return _normalise(x, _scale(self, x), bias, self.options.epsilon, True)
 
 
-def _layer_norm(x_BTD: jax.Array, scale_D: jax.Array, bias_D: jax.Array | float, epsilon: float) -> jax.Array:
-    y_BTD = x_BTD.astype(jnp.float32)
-    y_BTD -= y_BTD.mean(axis=-1, keepdims=True)
-    y_BTD *= jax.lax.rsqrt(jnp.square(y_BTD).mean(axis=-1, keepdims=True) + epsilon)
-    return (y_BTD * scale_D + bias_D).astype(x_BTD.dtype)
+@layer.register(config.RmsNorm)
+class RmsNorm(Layer):
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return _normalise(x, _scale(self, x), 0.0, self.options.epsilon, False)
+
+
+def _scale(norm: Layer, x: jax.Array) -> jax.Array:
+    return weight(norm, "scale", Spec(x.shape[-1:], (None,), nn.initializers.ones))
+
+
+# Recomputed in the backward pass, so that no float32 copy of the stream is kept.
+@functools.partial(jax.checkpoint, static_argnums=(3, 4))
+def _normalise(x: jax.Array, scale: jax.Array, bias: jax.Array | float, epsilon: float, centre: bool) -> jax.Array:
+    y = x.astype(jnp.float32)
+    if centre:
+        y -= y.mean(axis=-1, keepdims=True)
+    y *= jax.lax.rsqrt(jnp.square(y).mean(axis=-1, keepdims=True) + epsilon)
+    return (y * scale + bias).astype(x.dtype)

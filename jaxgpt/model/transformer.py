@@ -1,7 +1,7 @@
 """The decoder-only transformer, and its one forward pass.
 
 Axes: B rows, T queries, S key slots, D width, K key heads, G queries per key head, H head size, F hidden,
-V vocabulary, N tokens of all rows.
+V vocabulary, N heads, or the tokens of all rows.
 """
 
 import flax.linen as nn
@@ -40,13 +40,9 @@ class Transformer(nn.Module):
 
     def setup(self) -> None:
         config = self.config
-
-        def table(name: str, rows: int, axis: str | None) -> jax.Array:
-            return weight(self, name, Spec((rows, config.width), (axis, "width"), normal(config.init_std), "table"))
-
-        self.tokens_VD = table("tokens", config.vocab_size, "vocab")
-        self.positions_TD = table("positions", config.context, None)
-        self.head_VD = self.tokens_VD if config.tied else table("head", config.vocab_size, "vocab")
+        table = Spec((config.vocab_size, config.width), ("vocab", "width"), normal(config.init_std), "table")
+        self.tokens_VD = weight(self, "tokens", table)
+        self.head_VD = self.tokens_VD if config.tied else weight(self, "head", table)
 
     @nn.compact
     def __call__(
@@ -64,11 +60,12 @@ class Transformer(nn.Module):
         With one, a token's slot is its position, and a query sees the slots up to its own.
         Positions default to 0, 1, 2 and so on.
         """
-        config = self.config
+        config = self.config.resolved()
         if positions_BT is None:
             positions_BT = jnp.broadcast_to(jnp.arange(tokens_BT.shape[1]), tokens_BT.shape)
         context = Context(positions_BT, segments_BT, dropout_keys_B)
-        x_BTD = look_up(self.tokens_VD, tokens_BT, "vocab") + look_up(self.positions_TD, positions_BT)
+        x_BTD = look_up(self.tokens_VD, tokens_BT, "vocab")
+        x_BTD = layer(config.positions, config, self.kernels, name="positions")(x_BTD, positions_BT)
         x_BTD = dropout(x_BTD.astype(self.kernels.dtype), config.dropout, context, ("embedding",))
         caches = list(cache or [None] * config.layers)
         for i in range(config.layers):

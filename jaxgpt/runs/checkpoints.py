@@ -9,7 +9,7 @@ from typing import Any
 import jax
 from orbax.checkpoint import v1 as ocp
 
-from jaxgpt.errors import UserError
+from jaxgpt.errors import UserError, summary
 from jaxgpt.runs.folder import CHECKPOINTS
 from jaxgpt.runs.metrics import best_step, read_metrics, series
 from jaxgpt.sharding import Layout, Tree
@@ -42,7 +42,7 @@ def restore(folder: Path, step: int, specs: dict[str, Tree], layout: Layout) -> 
         arrays = ocp.load_checkpointables(path, jax.tree.map(layout.stored, specs))
     except Exception as error:  # orbax and tensorstore raise many kinds
         raise UserError(
-            f"The checkpoint {path} cannot be read: {_summary(error)}\n"
+            f"The checkpoint {path} cannot be read: {summary(error)}\n"
             f"If it is damaged, move it away, and the one before it is used."
         ) from error
     return layout.to_placed(arrays, specs)
@@ -88,10 +88,6 @@ class Saver:
             yield
         except Exception as error:
             raise UserError(
-                f"A checkpoint could not be written to {self._folder}: {_summary(error)}\n"
+                f"A checkpoint could not be written to {self._folder}: {summary(error)}\n"
                 f"Those of steps {saved_steps(self._folder)} are whole. Mend the cause, then run the same command."
             ) from error
-
-
-def _summary(error: Exception) -> str:
-    return str(error).partition("\n")[0].partition(" [source locations")[0][:300] or type(error).__name__

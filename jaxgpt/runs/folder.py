@@ -13,6 +13,7 @@ from jaxgpt import tokenizer as tokenizers
 from jaxgpt.config import Config, from_dict, to_dict
 from jaxgpt.config.codec import flatten
 from jaxgpt.errors import UserError
+from jaxgpt.files import write_whole
 
 FORMAT_VERSION = 1
 CONFIG, CHECKPOINTS, METRICS, PLOT = "config.json", "checkpoints", "metrics.jsonl", "loss.png"
@@ -90,17 +91,7 @@ def locked(folder: Path) -> Iterator[None]:
         yield
 
 
-def write_record(folder: Path, record: Record, tokenizer: tokenizers.Tokenizer) -> None:
+def write_record(folder: Path, record: Record, tokenizer: tokenizers.OwnTokenizer) -> None:
     fields = {"format_version": FORMAT_VERSION, **to_dict(record.config), "digests": record.digests}
     write_whole(folder / tokenizers.FILE_NAME, tokenizer.to_json())
     write_whole(folder / CONFIG, json.dumps(fields, indent=2) + "\n")
-
-
-def write_whole(path: Path, text: str) -> None:
-    """A reader finds the old file or the new one, whenever this process dies."""
-    draft = path.with_name(f".{path.name}.partial")
-    with open(draft, "w", encoding="utf-8") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)

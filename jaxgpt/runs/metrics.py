@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from jaxgpt.errors import UserError
-from jaxgpt.runs.folder import METRICS, write_whole
+from jaxgpt.files import write_whole
+from jaxgpt.runs.folder import METRICS
 
 Line = dict[str, Any]
 

@@ -1,6 +1,5 @@
 """Fits the step to the machine: how many CPU devices, and how many sequences a pass."""
 
-import math
 import os
 
 import jax
@@ -33,8 +32,7 @@ def split_cpu(config: Config) -> None:
 def check_state_fits(learner: Learner) -> None:
     """Refuses at once a model whose weights, gradients and moments alone pass a device's memory."""
     layout, specs = learner.layout, learner.specs
-    arrays = map(layout.placed, jax.tree.leaves((specs, specs.weights)))
-    needed = sum(math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize for array in arrays)
+    needed = layout.bytes_per_device((specs, specs.weights))
     if needed > memory_bytes(layout.mesh):
         raise _too_large(learner, "The weights, gradients and optimizer state need", needed)
 

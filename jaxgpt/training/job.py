@@ -16,7 +16,7 @@ from jaxgpt.kernels import choose_kernels
 from jaxgpt.model import Transformer, count_parameters
 from jaxgpt.optim.step import Learner
 from jaxgpt.runs.folder import Record, check_same_config, check_same_data, earlier_record
-from jaxgpt.sharding import Layout, batch_shards, check_divides, make_mesh
+from jaxgpt.sharding import Layout, batch_shards, make_mesh
 from jaxgpt.training.fit import check_state_fits
 
 LARGEST_BATCH = 524_288  # tokens
@@ -45,14 +45,14 @@ class Job:
         """6 a weight, and causal attention. An untied token table is only looked up."""
         specs, model = self.learner.specs.weights, self.config.model
         multiplied = count_parameters(specs) - (0 if model.tied else count_parameters(specs["tokens"]))
-        return 6 * multiplied + 6 * model.layers * model.width * self.length
+        return 6 * multiplied + 6 * model.layers * model.heads * model.head_size * self.length
 
 
 def plan_job(config: Config, folder: Path) -> Job:
     """Makes every check that needs no tokens before it prepares any. A refusal leaves the disk as it was."""
     config = from_dict(to_dict(config))
     length = config.train.length or config.model.context
-    config = override(config, {"train.length": length})
+    config = override(config, {"model": config.model.resolved(), "train.length": length})
     earlier = earlier_record(folder)
     if earlier:
         config = _as_before(config, earlier.config)
@@ -78,10 +78,9 @@ def plan_job(config: Config, folder: Path) -> Job:
 
 
 def _checked_learner(config: Config, mesh: jax.sharding.Mesh) -> Learner:
-    kernels = choose_kernels(config.model, mesh.devices.flat[0])
+    kernels = choose_kernels(config.model, mesh.devices.flat[0], training=True)
     learner = Learner(Transformer(config.model, kernels), config.optimizer, Layout(mesh, kernels.vocab_multiple))
-    check_divides(mesh, "heads", config.model.heads)
-    learner.layout.check(learner.specs.weights)
+    learner.layout.check(learner.specs.weights, config.model.key_heads)
     check_state_fits(learner)
     return learner
 

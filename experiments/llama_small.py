@@ -1,0 +1,22 @@
+"""GPT-2 small's size and recipe in the Llama layout: RoPE, RMSNorm, no biases, grouped queries and SwiGLU."""
+
+from jaxgpt.config import AdamW, Config, Data, Model, MultiHead, RmsNorm, Rotary, SwiGlu, Train
+
+
+def get_config() -> Config:
+    return Config(
+        model=Model(
+            layers=12,
+            width=768,
+            heads=12,
+            context=1024,
+            attention=MultiHead(key_heads=4),
+            mlp=SwiGlu(),
+            norm=RmsNorm(),
+            positions=Rotary(),
+            bias=False,
+        ),
+        data=Data(tokenizer="gpt2"),
+        train=Train(epochs=1),
+        optimizer=AdamW(lr=6e-4, warmup=700 / 19_560, floor=0.0),
+    )

@@ -1,0 +1,60 @@
+"""What the commands that take a MODEL share: their flags, and opening it."""
+
+import dataclasses
+from typing import TYPE_CHECKING, Any
+
+from absl import flags
+
+from jaxgpt.console import log
+from jaxgpt.errors import UserError
+from jaxgpt.generate.options import Options
+
+if TYPE_CHECKING:
+    from jaxgpt.api import LanguageModel
+    from jaxgpt.loading import Source
+
+_AXES = {"data": "score different rows", "fsdp": "share each weight by width", "tensor": "share each layer by heads"}
+
+
+def define_model_flags(values: flags.FlagValues) -> None:
+    flags.DEFINE_string("checkpoint", "latest", "Of a run: latest, best or a step.", values)
+    flags.DEFINE_string("dtype", None, "float32 or bfloat16. Default: float32 on CPU, else bfloat16.", values)
+    for axis, job in _AXES.items():
+        flags.DEFINE_integer(f"mesh.{axis}", None, f"Devices that {job}.", lower_bound=1, flag_values=values)
+
+
+def define_generation_flags(values: flags.FlagValues) -> None:
+    kinds: dict[str, Any] = {"stop": flags.DEFINE_multi_string, "top_k": flags.DEFINE_integer}
+    by_type: dict[type, Any] = {int: flags.DEFINE_integer, float: flags.DEFINE_float, bool: flags.DEFINE_bool}
+    for field in dataclasses.fields(Options):
+        define = kinds.get(field.name) or by_type[type(field.default)]
+        define(field.name, field.default, field.metadata["help"], flag_values=values)
+
+
+def generation_options(values: flags.FlagValues) -> dict[str, Any]:
+    """Checked here, before a model is loaded."""
+    return vars(Options(**{field.name: getattr(values, field.name) for field in dataclasses.fields(Options)}))
+
+
+def one_model(words: list[str], example: str) -> str:
+    if len(words) != 1:
+        raise UserError(f"Name one model, and quote text that has spaces, as in: {example}")
+    return words[0]
+
+
+def open_source(name: str, values: flags.FlagValues) -> "Source":
+    from jaxgpt.loading import named_dtype, open_model
+
+    named_dtype(values.dtype)
+    return open_model(name, values.checkpoint)
+
+
+def load_source(source: "Source", values: flags.FlagValues) -> "LanguageModel":
+    from jaxgpt.api import load
+    from jaxgpt.config import Mesh
+
+    sizes: dict[str, Any] = {axis: size for axis in _AXES if (size := values[f"mesh.{axis}"].value)}
+    lm = load(source, dtype=values.dtype, mesh=Mesh(**sizes) if sizes else None)
+    if source.step is not None:
+        log(f"Using the checkpoint of step {source.step}", "dim")
+    return lm

@@ -1,0 +1,1 @@
+"""Scoring, and the tasks built on it."""

@@ -1,0 +1,26 @@
+"""The tasks by name."""
+
+import dataclasses
+import os
+from typing import Any
+
+from jaxgpt.errors import UserError, suggest
+from jaxgpt.evals.perplexity import Perplexity
+from jaxgpt.evals.questions import Choice, Cloze
+from jaxgpt.loading import Source
+
+Task = Perplexity | Cloze | Choice
+TASKS: dict[str, type[Task]] = {"perplexity": Perplexity, "cloze": Cloze, "choice": Choice}
+
+
+def open_task(name: str, data: str | os.PathLike, model: Source, **options: Any) -> Task:
+    """An option that is None is left at its default."""
+    if name not in TASKS:
+        raise UserError(f"There is no task {name!r}. {suggest(name, TASKS)}")
+    options = {option: value for option, value in options.items() if value is not None}
+    known = [field.name for field in dataclasses.fields(TASKS[name])][3:]
+    for option in options.keys() - known:
+        raise UserError(f"The {name} task takes no {option}. It takes {', '.join(known)}.")
+    if options.get("limit", 1) < 1:
+        raise UserError(f"limit cannot be {options['limit']}. Give 1 or more.")
+    return TASKS[name](os.fspath(data), model.text_tokenizer(), model.config.context, **options)

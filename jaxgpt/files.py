@@ -1,0 +1,48 @@
+"""Writing files and folders that are either whole or absent."""
+
+import contextlib
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+from jaxgpt.errors import UserError
+
+
+def write_whole(path: Path, text: str) -> None:
+    """A reader finds the old file or the new one, whenever this process dies."""
+    draft = path.with_name(f".{path.name}.partial")
+    with open(draft, "w", encoding="utf-8") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
+
+
+def check_unused(out: Path) -> None:
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise UserError(f"{out} exists already and holds other files. Choose a new or empty folder for --out.")
+
+
+@contextlib.contextmanager
+def appearing_whole(folder: Path, *, shared: bool = False) -> Iterator[Path]:
+    """A draft folder, whose files become those of `folder` if the block ends well, and otherwise leave no trace.
+
+    `shared` says that other processes may be making the same folder, and that the first to finish counts.
+    """
+    folder = folder.resolve()
+    existed = folder.is_dir()  # it may be a mount, or someone's working directory, so it is filled and not replaced
+    new_parents = [parent for parent in folder.parents if not parent.exists()]
+    draft = (folder if existed else folder.parent) / f".{folder.name}.{uuid.uuid4().hex[:8]}.partial"
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        with contextlib.suppress(OSError) if shared else contextlib.nullcontext():
+            for source, target in [(p, folder / p.name) for p in draft.iterdir()] if existed else [(draft, folder)]:
+                source.rename(target)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+        with contextlib.suppress(OSError):  # at the first that holds anything
+            for parent in new_parents:
+                parent.rmdir()

@@ -1,0 +1,39 @@
+"""From a row's tokens to its text, as they come: whole characters only, and nothing of a stop string."""
+
+import codecs
+from collections.abc import Sequence
+
+from jaxgpt.tokenizer import Tokenizer
+
+
+class Continuation:
+    def __init__(self, tokenizer: Tokenizer, most: int, stop: Sequence[str]) -> None:
+        self._tokenizer, self._most, self._stop = tokenizer, most, stop
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._starts: list[int] = []  # where in the text each token begins
+        self._given = 0
+        self.text = ""
+        self.tokens: list[int] = []
+        self.finish_reason: str | None = None if most else "length"
+
+    def add(self, token: int) -> None:
+        searched = len(self.text)
+        if token in self._tokenizer.stop_ids:
+            self.finish_reason, data = "stop", b""
+        else:
+            self._starts.append(searched)
+            self.tokens.append(token)
+            self.finish_reason = "length" if len(self.tokens) == self._most else None
+            data = self._tokenizer.tokens[token]
+        self.text += self._decoder.decode(data, final=self.finish_reason is not None)
+        found = [at for stop in self._stop if (at := self.text.find(stop, max(0, searched - len(stop)))) >= 0]
+        if found:
+            self.text, self.finish_reason = self.text[: min(found)], "stop"
+            del self.tokens[sum(start < min(found) for start in self._starts) :]
+
+    def take(self) -> str:
+        """The new text that can no longer turn out to be the start of a stop string."""
+        starts = [n for stop in self._stop for n in range(1, len(stop)) if self.text.endswith(stop[:n])]
+        end = len(self.text) - (0 if self.finish_reason else max(starts, default=0))
+        new, self._given = self.text[self._given : end], end
+        return new

@@ -1,0 +1,65 @@
+"""Writes a folder that transformers opens with no custom code."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxgpt.config import Model
+from jaxgpt.files import appearing_whole
+from jaxgpt.hf.configs import write_config
+from jaxgpt.hf.families import FAMILIES, QWEN2
+from jaxgpt.hf.tensors import write_weights
+from jaxgpt.hf.tokenizer import GENERATION, tokenizer_files
+from jaxgpt.hub import CONFIG
+from jaxgpt.model import Transformer, count_parameters, declared_weights
+from jaxgpt.sharding import Tree
+from jaxgpt.tokenizer import OwnTokenizer, Tokenizer
+
+_CARD = """---
+library_name: transformers
+pipeline_tag: text-generation
+tags: [jaxgpt]
+---
+
+# {name}
+
+A `{architecture}` of {parameters:,} parameters: {layers} layers of width {width}, with a context of {context:,} tokens.
+{origin}
+
+```python
+from transformers import pipeline
+
+print(pipeline("text-generation", "path/to/this/folder")("The", max_new_tokens={new})[0]["generated_text"])
+```
+"""
+
+
+def write_model(
+    out: Path, model: Model, tokenizer: Tokenizer | None, weights: Callable[[], Tree], dtype: Any, origin: str
+) -> str:
+    """Returns the architecture's name. The weights are asked for only once the model is known to fit a family."""
+    # transformers replaces a Qwen2 model's tokenizer with Qwen's. Llama can hold the same model.
+    families = [f for f in FAMILIES.values() if f is not QWEN2 or not isinstance(tokenizer, OwnTokenizer)]
+    family, fields, theirs = write_config(model, families)
+    specs = declared_weights(Transformer(theirs))
+
+    texts = tokenizer_files(tokenizer, model.context) if tokenizer else {}
+    generation = json.loads(texts.get(GENERATION, "{}"))
+    fields |= {key: generation.get(key) for key in ("bos_token_id", "eos_token_id")} | {"dtype": np.dtype(dtype).name}
+    texts[CONFIG] = json.dumps(fields, indent=2)
+    facts = {"layers": model.layers, "width": model.width, "context": model.context, "new": min(40, model.context // 2)}
+    texts["README.md"] = _CARD.format(
+        name=out.resolve().name,
+        architecture=family.architecture,
+        parameters=count_parameters(specs),
+        origin=origin,
+        **facts,
+    )
+    with appearing_whole(out) as draft:
+        write_weights(draft, family, specs, weights(), dtype)
+        for name, text in texts.items():
+            (draft / name).write_text(text, encoding="utf-8")
+    return family.architecture

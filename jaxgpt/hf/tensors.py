@@ -1,0 +1,167 @@
+"""Between safetensors files and our weights, by a family's table, one tensor at a time."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import safetensors
+import safetensors.numpy
+from flax.traverse_util import flatten_dict, unflatten_dict
+
+from jaxgpt.console import plural
+from jaxgpt.errors import UserError, summary
+from jaxgpt.hf.families import Family
+from jaxgpt.hub import ModelFiles
+from jaxgpt.sharding import Layout, Spec, Tree
+
+SINGLE, INDEX, HEAD = "model.safetensors", "model.safetensors.index.json", "lm_head.weight"
+FILE_BYTES = 5 * 10**9
+_FLOATS = ("F64", "F32", "F16", "BF16")
+
+
+class Tensor(NamedTuple):
+    """One of theirs."""
+
+    parts: dict[str, Spec]  # ours, joined along their last axis
+    transposed: bool
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        shapes = [spec.shape for spec in self.parts.values()]
+        return (*shapes[0][:-1], sum(shape[-1] for shape in shapes))[:: -1 if self.transposed else 1]
+
+
+def tensor_table(family: Family, specs: Tree) -> dict[str, Tensor]:
+    flat = flatten_dict(specs, sep=".")
+    modules = {family.prefix + theirs: [ours] for theirs, ours in family.modules.items()} | {"lm_head": ["head"]}
+    for i in range(sum(name.startswith("block_") for name in specs)):
+        for theirs, ours in family.layer_modules.items():
+            modules[f"{family.prefix}{family.layers}.{i}.{theirs}"] = [f"block_{i}.{part}" for part in ours.split()]
+    return {
+        f"{module}.{their_leaf}": Tensor(
+            {p + leaf: flat[p + leaf] for p in parts}, family.transposed and leaf == ".kernel"
+        )
+        for module, parts in modules.items()
+        for leaf, their_leaf in (("", "weight"), (".kernel", "weight"), (".scale", "weight"), (".bias", "bias"))
+        if parts[0] + leaf in flat
+    }
+
+
+def read_weights(files: ModelFiles, family: Family, specs: Tree, layout: Layout) -> Tree:
+    """Checks every name and shape, then sends each tensor to its shards. The host holds one at a time."""
+    table, stored = tensor_table(family, specs), _stored_tensors(files, family)
+
+    def read(name: str) -> np.ndarray:
+        with _opened(stored[name].path) as file:  # anew each time, so that pages already read leave our memory
+            return file.get_tensor(stored[name].key)
+
+    tokens = next(name for name, tensor in table.items() if "tokens" in tensor.parts)
+    if HEAD in stored and HEAD not in table:
+        stored.setdefault(tokens, stored[HEAD])
+        if not np.array_equal(read(HEAD), read(tokens)):
+            raise UserError(f"{files.name} sets tie_word_embeddings, but its {HEAD} differs from its token table.")
+        del stored[HEAD]
+    _check(files.name, table, stored)
+
+    weights = {}
+    for name, tensor in table.items():
+        array = read(name).T if tensor.transposed else read(name)
+        ends = np.cumsum([spec.shape[-1] for spec in tensor.parts.values()])
+        for (ours, spec), part in zip(tensor.parts.items(), np.split(array, ends[:-1], axis=-1), strict=True):
+            placed = layout.placed(spec)
+            padded = np.zeros(placed.shape, placed.dtype)
+            padded[tuple(map(slice, spec.shape))] = part
+            weights[ours] = jax.block_until_ready(jax.device_put(padded, placed.sharding))
+    return unflatten_dict(weights, sep=".")
+
+
+def write_weights(folder: Path, family: Family, specs: Tree, weights: Tree, dtype: Any) -> None:
+    """`specs` are those of the family's own model. One that `weights` lacks is a bias, and is written as zeros."""
+    flat, table = flatten_dict(weights, sep="."), tensor_table(family, specs)
+
+    def joined(tensor: Tensor) -> np.ndarray:
+        parts = [
+            np.asarray(flat[ours])[tuple(map(slice, spec.shape))] if ours in flat else np.zeros(spec.shape)
+            for ours, spec in tensor.parts.items()
+        ]
+        array = np.concatenate(parts, axis=-1)
+        # safetensors writes raw memory as if it were in C order.
+        return np.ascontiguousarray(array.T if tensor.transposed else array, dtype)
+
+    def size(name: str) -> int:
+        return int(np.prod(table[name].shape)) * np.dtype(dtype).itemsize
+
+    groups: list[list[str]] = [[]]
+    for name in table:
+        if groups[-1] and sum(map(size, [*groups[-1], name])) > FILE_BYTES:
+            groups.append([])
+        groups[-1].append(name)
+    places: dict[str, str] = {}
+    for number, names in enumerate(groups, 1):
+        file = SINGLE if len(groups) == 1 else f"model-{number:05}-of-{len(groups):05}.safetensors"
+        safetensors.numpy.save_file({name: joined(table[name]) for name in names}, folder / file, {"format": "pt"})
+        places |= dict.fromkeys(names, file)
+    if len(groups) > 1:
+        index = {"metadata": {"total_size": sum(map(size, table))}, "weight_map": places}
+        (folder / INDEX).write_text(json.dumps(index, indent=2))
+
+
+class _Stored(NamedTuple):
+    path: Path
+    key: str
+    shape: tuple[int, ...]
+    dtype: str
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        with safetensors.safe_open(path, "np") as file:
+            yield file
+    except safetensors.SafetensorError as error:
+        raise UserError(f"{path} is truncated or damaged ({summary(error)}). Download or copy it again.") from None
+
+
+def _stored_tensors(files: ModelFiles, family: Family) -> dict[str, _Stored]:
+    if places := files.read_json(INDEX).get("weight_map"):
+        if outside := [file for file in places.values() if Path(file).name != file]:
+            raise UserError(f"The {INDEX} of {files.name} names {outside[0]}, which is not a file beside it.")
+        paths = [files.require(file) for file in sorted(set(places.values()))]
+    elif single := files.find(SINGLE, needed=True):
+        paths = [single]
+    else:
+        raise UserError(
+            f"{files.name} has no {SINGLE}. Pickled weights such as pytorch_model.bin can run code and are never "
+            "opened: convert them to safetensors."
+        )
+    stored = {}
+    for path in paths:
+        with _opened(path) as file:
+            for key in [key for key in file.keys() if not key.endswith(family.buffers)]:  # noqa: SIM118
+                name = key if key == HEAD or key.startswith(family.prefix) else family.prefix + key
+                stored[name] = _Stored(
+                    path, key, tuple(file.get_slice(key).get_shape()), file.get_slice(key).get_dtype()
+                )
+    return stored
+
+
+def _check(model: str, table: dict[str, Tensor], stored: dict[str, _Stored]) -> None:
+    if missing := [name for name in table if name not in stored]:
+        raise UserError(f"{model} lacks {plural(len(missing), 'tensor')} that its config calls for: {_some(missing)}.")
+    if extra := [tensor.key for name, tensor in stored.items() if name not in table]:
+        raise UserError(f"{model} has {plural(len(extra), 'tensor')} that its config has no place for: {_some(extra)}.")
+    for name, tensor in table.items():
+        if stored[name].dtype not in _FLOATS:
+            raise UserError(
+                f"{name} of {model} is stored as {stored[name].dtype}. Give weights that are not quantised."
+            )
+        if stored[name].shape != tensor.shape:
+            raise UserError(f"{name} of {model} has shape {stored[name].shape}, and its config says {tensor.shape}.")
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:3]) + ", ..." * (len(names) > 3)
