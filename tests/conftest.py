@@ -1,9 +1,15 @@
+import contextlib
+import functools
 import os
 import tempfile
 from pathlib import Path
 
 import jax
 import pytest
+
+import jaxgpt
+from jaxgpt.errors import UserError
+from jaxgpt.tokenizer import make_tokenizer
 
 jax.config.update("jax_num_cpu_devices", 12)
 jax.config.update("jax_default_matmul_precision", "highest")
@@ -33,14 +39,30 @@ def real_data():
     return Path(os.environ["JAXGPT_TEST_DATA"])
 
 
-@pytest.fixture(scope="session")
-def gpt2():
-    from jaxgpt.errors import UserError
-    from jaxgpt.tokenizer import make_tokenizer
-
+@contextlib.contextmanager
+def skipped_if_offline():
+    """In CI the hub must be there."""
     try:
-        return make_tokenizer("gpt2")
+        yield
     except UserError as error:
-        if os.environ.get("CI"):
+        if os.environ.get("CI") or "huggingface.co" not in str(error):
             raise
         pytest.skip(str(error))
+
+
+@pytest.fixture(scope="session")
+def gpt2():
+    with skipped_if_offline():
+        return make_tokenizer("gpt2")
+
+
+@pytest.fixture(scope="module")
+def pretrained():
+    """Loads a hub model in float32, and keeps the last one."""
+
+    @functools.lru_cache(1)
+    def load(name):
+        with skipped_if_offline():
+            return jaxgpt.load(name, dtype="float32")
+
+    return load

@@ -5,15 +5,19 @@ import functools
 import random
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxgpt import config
+from jaxgpt.api import load
 from jaxgpt.data.batches import Batch
 from jaxgpt.kernels import Kernels
+from jaxgpt.loading import Source
 from jaxgpt.model import Transformer, declared_weights
 from jaxgpt.optim.step import Learner
 from jaxgpt.runs.metrics import read_metrics
 from jaxgpt.sharding import Layout, make_mesh
+from jaxgpt.tokenizer import Chars
 
 BASE = config.Model(layers=2, width=48, heads=6, context=40, vocab=67)
 MODELS = {
@@ -22,7 +26,16 @@ MODELS = {
     "dropout_sigmoid": dataclasses.replace(
         BASE, dropout=0.2, attention=config.MultiHead(dropout=0.1), mlp=config.Mlp(activation="gelu_sigmoid")
     ),
+    "llama": dataclasses.replace(
+        BASE,
+        attention=config.MultiHead(key_heads=2, head_size=10, qk_norm=True, qkv_bias=True),
+        mlp=config.SwiGlu(width=84),
+        norm=config.RmsNorm(),
+        positions=config.Rotary(base=50.0, stretch=4.0, original_context=16),
+        bias=False,
+    ),
 }
+CHARS = Chars("".join(map(chr, range(60, 60 + BASE.vocab - 1))))
 TUNED = Kernels(attention="blocked", loss="one_pass", vocab_multiple=16)
 
 
@@ -55,6 +68,17 @@ def full_logits(model, weights, tokens, positions=None, segments=None):
 def learner_on(data=1, fsdp=1, tensor=1, *, model=BASE, kernels=TUNED, **optimizer):
     mesh = make_mesh(config.Mesh(data=data, fsdp=fsdp, tensor=tensor), jax.devices("cpu")[: data * fsdp * tensor])
     return Learner(Transformer(model, kernels), config.AdamW(**optimizer), Layout(mesh, kernels.vocab_multiple))
+
+
+def language_model(model=BASE, tokenizer=CHARS, edit=lambda weights: None, **options):
+    """Loaded as any model is, from large random weights that `edit` may change."""
+    weights = large_weights(Transformer(model))
+    edit(weights)
+
+    def read(specs, layout):
+        return layout.to_placed(jax.tree.map(lambda array, spec: jnp.asarray(array, spec.dtype), weights, specs), specs)
+
+    return load(Source("random", model, tokenizer, read, "Random weights."), **{"dtype": "float32"} | options)
 
 
 def prose(sentences, seed=0):

@@ -1,5 +1,6 @@
 """The program as users run it, in processes of its own."""
 
+import dataclasses
 import json
 import os
 import shutil
@@ -10,11 +11,13 @@ import time
 
 import pytest
 
+import jaxgpt
 from jaxgpt import main
-from jaxgpt.console import printable
+from jaxgpt.hf.export import write_model
 from jaxgpt.runs.checkpoints import saved_steps
 from jaxgpt.runs.metrics import read_metrics
-from tests.helpers import untimed
+from jaxgpt.tokenizer import Bytes
+from tests.helpers import BASE, language_model, small_run, untimed
 
 JAXGPT = [sys.executable, "-m", "jaxgpt.main"]
 
@@ -101,9 +104,15 @@ def test_a_moved_folder_generates_alone(unbroken, tmp_path):
         (["--config=tiny", "--config.train.steps"], "needs a value"),
         (["--config=tiny", "--config.train.steps", "few"], "train.steps cannot be 'few'"),
         (["--config=tiny", "--config.data.source=a.txt", "b.txt"], "Quote a glob"),
-        (["generate", "nowhere"], "not a run folder"),
-        (["generate", "nowhere", "--top_k=many"], "top_k"),
-        (["generate", "nowhere", "--dtype=int4"], "float32"),
+        (["generate", "./nowhere"], "no folder ./nowhere"),
+        (["generate", "./nowhere", "--top_k=many"], "top_k"),
+        (["generate", "./nowhere", "--dtype=int4"], "float32"),
+        (["generate", "./nowhere", "--top_p=7"], "top_p cannot be 7"),
+        (["generate", "."], "has no config.json"),
+        (["eval", "./nowhere"], "--data"),
+        (["export", "./nowhere"], "--out"),
+        (["export", "./nowhere", "--out=a/b"], "no folder ./nowhere"),
+        (["chat"], "Name one model"),
         (["prepare", "nothing.txt", "--out=x"], "Nothing matches"),
     ],
 )
@@ -133,8 +142,35 @@ def test_help_needs_no_jax_and_importing_starts_no_back_end():
     assert max(map(len, done.stdout.splitlines())) <= 80
 
 
-def test_control_characters_are_shown_and_not_obeyed():
-    assert printable("a\x1b[2J\r\x9b\tb\né") == "a\\x1b[2J\\x0d\\x9b\tb\né"
+def test_control_characters_are_shown_and_not_obeyed(tmp_path, capsys):
+    def only_escapes(weights):
+        weights["final_norm"]["bias"] += 5
+        weights["head"][0x1B] = 1
+
+    lm = language_model(dataclasses.replace(BASE, vocab=257, tied=False), Bytes(), only_escapes)
+    write_model(tmp_path / "model", lm.model.config, lm.tokenizer, lambda: lm.weights, "float32", "")
+    words = ["jaxgpt", "generate", str(tmp_path / "model"), "--prompt=é\r\x9b\t", "--max_new_tokens=2"]
+    assert main.main(words) == main.main([*words, "--json"]) == 0
+    text, document = capsys.readouterr().out.splitlines()
+    assert (text, json.loads(document)[0]["text"]) == ("é\\x0d\\x9b\t\\x1b\\x1b", "\x1b\x1b")
+
+
+def test_eval_of_a_prepared_side_and_of_an_export_give_the_runs_validation_loss(text_file, tmp_path, capsys):
+    def result(*words):
+        assert main.main(["jaxgpt", *map(str, words), "--json"]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    prepared = result("prepare", text_file, f"--out={tmp_path / 'data'}", "--tokenizer=bytes")
+    trained = jaxgpt.train(small_run(tmp_path / "data", train__eval_tokens=10**6), tmp_path / "run")
+    assert result("export", tmp_path / "run", f"--out={tmp_path / 'out'}")["architecture"] == "GPT2LMHeadModel"
+    for model in ("run", "out"):
+        scored = result("eval", tmp_path / model, f"--data={tmp_path / 'data'}")
+        assert (scored["tokens"], scored["loss"]) == (
+            prepared["val_tokens"] - 1,
+            pytest.approx(trained.val_loss, rel=1e-4),
+        )
+    other = result("eval", tmp_path / "run", f"--data={tmp_path / 'data'}", "--split=train", "--checkpoint=5")
+    assert other["tokens"] == prepared["train_tokens"] - 1 and other["loss"] > scored["loss"]
 
 
 def test_char_cpu_matches_nanogpt(real_data, tmp_path):

@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from jaxgpt.config import Attention, Config, Mlp, Model, from_dict, load_experiment, override, to_dict
+from jaxgpt.config import Attention, Config, Mlp, Model, Rotary, SwiGlu, from_dict, load_experiment, override, to_dict
 from jaxgpt.config.experiments import shipped_experiments
 from jaxgpt.errors import UserError
 
@@ -26,6 +26,14 @@ def test_text_takes_the_type_of_its_field():
     assert (config.optimizer.lr, config.train.steps, config.optimizer.clip) == (0.0003, 12, None)
     assert config.model.bias is False
     assert (config.model.mlp, config.data.source) == (Mlp(activation="relu"), "123")
+
+
+def test_a_variant_is_swapped_by_name_and_keeps_the_fields_that_both_have():
+    wide = Config(model=Model(mlp=Mlp(width=100)))
+    assert override(wide, {"model.mlp": "swiglu"}).model.mlp == SwiGlu(width=100)
+    assert override(wide, {"model.positions.base": "50", "model.positions.kind": "rotary"}).model.positions == Rotary(
+        base=50
+    )
 
 
 def test_epochs_replace_the_experiments_steps_but_not_the_users():
@@ -52,6 +60,8 @@ def test_epochs_replace_the_experiments_steps_but_not_the_users():
         ({"model.mlp.activation": "swish"}, "model.mlp.activation.*gelu_tanh"),
         ({"model.mlp.kind": "mpl"}, "mlp"),
         ({"model.heads": "7"}, "model.heads=7 does not divide model.width=768; try 6 or 8"),
+        ({"model.attention.key_heads": "5"}, "key_heads=5 does not divide model.heads=12; try 4 or 6"),
+        ({"model.positions": "rotary", "model.attention.head_size": "7"}, "must be even, not 7"),
         ({"train.length": "2000"}, "past model.context=1024"),
     ],
 )

@@ -21,7 +21,7 @@ from jaxgpt.data.corpus import open_corpus
 from jaxgpt.data.prepare import prepare, prepare_sources
 from jaxgpt.data.tokens import TokenStream, open_prepared
 from jaxgpt.errors import UserError
-from jaxgpt.tokenizer import Bytes
+from jaxgpt.tokenizer import Bytes, OwnTokenizer
 from tests.helpers import prose, snapshot
 
 DOCUMENTS = ["First, a\u2028line é.", "Second\nof 三.", "Third <|endoftext|>."]
@@ -175,7 +175,8 @@ def test_text_is_tokenised_once_and_again_when_it_changes(tmp_path, monkeypatch)
 
 def test_ids_past_16_bits_are_kept(tmp_path):
     class Wide(Bytes):
-        size = 100_259
+        def __init__(self):
+            OwnTokenizer.__init__(self, "wide", [b"x"] * 100_258)
 
         def encode_piece(self, text):
             return np.array([0, 65535, 65536, 100257], np.uint32)

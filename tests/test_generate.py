@@ -8,25 +8,25 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxgpt.api import LanguageModel
+from jaxgpt import loading
+from jaxgpt.config import Mesh
 from jaxgpt.errors import UserError
 from jaxgpt.generate.decoding import Decoder
-from jaxgpt.generate.sampling import checked_sampling, filtered, sample
+from jaxgpt.generate.options import Options
+from jaxgpt.generate.sampling import as_arrays, filtered, penalised, sample
+from jaxgpt.generate.text import Continuation
 from jaxgpt.model import Transformer
 from jaxgpt.sharding import resize
-from jaxgpt.tokenizer import Chars
-from tests.helpers import BASE, MODELS, TUNED, full_logits, large_weights
+from jaxgpt.tokenizer import Bytes
+from tests.helpers import BASE, MODELS, full_logits, language_model
+from tests.helpers import CHARS as TOKENIZER
 
-TOKENIZER = Chars("".join(map(chr, range(60, 60 + BASE.vocab - 1))))
 PROMPTS = ["a", "Hello", "SeventeenLetters_"]
 filtered, sample = jax.jit(filtered), jax.jit(sample)
 
 
-def language_model(config):
-    model = Transformer(config, TUNED)
-    weights = large_weights(model)
-    weights["positions"] *= 3  # or greedy text soon repeats one token
-    return LanguageModel(model, weights, TOKENIZER, 0)
+def checked_sampling(temperature, top_k, top_p, min_p=0.0):
+    return as_arrays(Options(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p))
 
 
 def greedy_by_full_passes(lm, prompt, count):
@@ -41,8 +41,8 @@ def greedy_by_full_passes(lm, prompt, count):
     return new
 
 
-def kept(probabilities, top_k=None, top_p=1.0):
-    logits = filtered(np.log(np.array([probabilities], np.float32)), checked_sampling(1.0, top_k, top_p))
+def kept(probabilities, top_k=None, top_p=1.0, min_p=0.0):
+    logits = filtered(np.log(np.array([probabilities], np.float32)), checked_sampling(1.0, top_k, top_p, min_p))
     return np.flatnonzero(np.isfinite(logits[0])).tolist()
 
 
@@ -56,7 +56,10 @@ def test_cached_decoding_equals_full_passes_also_past_the_context(name):
         assert [row.tokens for row in lm.generate(prompts, max_new_tokens=70, temperature=0, cache=cache)] == right
 
 
-@pytest.mark.parametrize("options", [{"temperature": 0}, {"temperature": 1.5, "top_k": 30, "top_p": 0.95, "seed": 3}])
+@pytest.mark.parametrize(
+    "options",
+    [{"temperature": 0}, {"temperature": 1.5, "top_k": 30, "top_p": 0.95, "repetition_penalty": 2, "seed": 3}],
+)
 def test_a_prompt_in_a_batch_equals_the_prompt_alone(options):
     lm = language_model(BASE)
     alone = [lm.generate(prompt, max_new_tokens=50, **options)[0] for prompt in PROMPTS]
@@ -84,7 +87,7 @@ def test_rows_end_at_end_of_text_or_at_the_length():
 def test_padding_and_ids_that_the_tokenizer_lacks_are_never_drawn():
     lm = language_model(dataclasses.replace(BASE, vocab=70, tied=False))
     lm.weights["final_norm"]["bias"] += 1
-    lm.weights["head"] = resize(jnp.asarray(lm.weights["head"]), (80, BASE.width)).at[BASE.vocab :].set(100.0)
+    lm.weights["head"] = resize(lm.weights["head"], (80, BASE.width)).at[BASE.vocab :].set(100.0)
     rows = lm.generate(PROMPTS, max_new_tokens=20)
     assert max(token for row in rows for token in row.tokens) < BASE.vocab
     chex.assert_shape(lm.logits([[1, 2, 3]]), (1, 3, 70))
@@ -95,11 +98,11 @@ def test_lengths_and_settings_share_one_trace(monkeypatch):
     apply = Transformer.apply
     monkeypatch.setattr(Transformer, "apply", lambda *args, **kwargs: (traces.append(1), apply(*args, **kwargs))[1])
     lm = language_model(dataclasses.replace(BASE, layers=1, context=64))
-    assert Decoder(lm.model, 1) == Decoder(lm.model, 1)
     lm.generate("abc", max_new_tokens=33)
     first = len(traces)
     for n in range(3, 31):
-        lm.generate("a" * n, max_new_tokens=33, seed=n, temperature=n % 3, top_p=n / 30, top_k=n % 5 or None)
+        filters = {"top_p": n / 30, "top_k": n % 5 or None, "min_p": n / 90, "repetition_penalty": n / 10}
+        lm.generate("a" * n, max_new_tokens=33, seed=n, temperature=n % 3, stop=str(n), **filters)
     assert len(traces) == first > 0
 
 
@@ -110,6 +113,12 @@ def test_mistakes_are_refused_on_the_host():
         (lambda: lm.generate("a", temperature=-1), "temperature"),
         (lambda: lm.generate("a", temperature=float("nan")), "temperature"),
         (lambda: lm.generate("a", top_p=0), "top_p"),
+        (lambda: lm.generate("a", min_p=2), "min_p"),
+        (lambda: lm.generate("a", repetition_penalty=0), "repetition_penalty"),
+        (lambda: lm.stream("a", stop=["x", ""]), "stop"),
+        (lambda: lm.generate([[1, BASE.vocab]]), "from 0 to 66"),
+        (lambda: lm.score(["ab", "cd"]), "pairs of texts"),
+        (lambda: lm.chat([{"role": "user", "content": "a"}]), "no chat template"),
         (lambda: lm.generate("a", top_k=-2), "top_k"),
         (lambda: lm.generate("a", max_new_tokens=-1), "max_new_tokens"),
         (lambda: lm.logits([[BASE.vocab]]), "from 0 to 66"),
@@ -125,6 +134,7 @@ def test_filters_at_their_edges():
     halves = [0.5, 0.25, 0.125, 0.125]
     assert [len(kept(halves, top_p=p)) for p in (1e-8, 0.5, 0.75, 0.76, 1.0)] == [1, 1, 2, 3, 4]
     assert [len(kept(halves, top_k=k)) for k in (1, 3, 4, 10**12)] == [1, 3, 4, 4]
+    assert [len(kept(halves, min_p=p)) for p in (0.0, 0.24, 0.26, 0.51, 1.0)] == [4, 4, 2, 1, 1]
     assert kept([0.25] * 4, top_k=2) == [0, 1]
     assert kept([0.3, 0.4, 0.1, 0.2], top_k=2, top_p=0.55) == [1]  # top-p reads what top-k left
 
@@ -151,3 +161,69 @@ def test_bf16_logits_are_drawn_without_bias():
     keys = jax.random.split(jax.random.key(0), 1000)
     draws = sample(jnp.zeros((1000, 5000), jnp.bfloat16), keys, checked_sampling(1.0, None, 1.0))
     assert len(set(draws.tolist())) == pytest.approx(906, abs=30)
+
+
+def test_the_penalty_shrinks_scores_of_either_sign_and_skips_padding():
+    logits = penalised(jnp.array([[3.0, 2.0, -2.0, 1.0]]), jnp.array([[1, 2, 1, 0]]), jnp.array([3]), jnp.float32(2))
+    assert logits.tolist() == [[3, 1, -4, 1]]
+
+
+def streamed(tokenizer, ids, stop=(), most=99):
+    row, taken = Continuation(tokenizer, most, stop), []
+    for token in ids:
+        if row.finish_reason is None:
+            row.add(token)
+            taken.append(row.take())
+    return row, taken
+
+
+def test_streams_and_stops_go_by_text_and_not_by_tokens(gpt2):
+    assert streamed(gpt2, [8582, 25081])[1] == ["", "\U0001f642"]
+    for blank_line in ([628], [198, 198]):
+        row, taken = streamed(gpt2, [15496, *blank_line, 995], stop=["\n\n"])
+        assert ("".join(taken), row.text, row.tokens, row.finish_reason) == ("Hello", "Hello", [15496], "stop")
+    assert streamed(gpt2, [15496, 198, 995], stop=["\n\n"])[1] == ["Hello", "", "\n world"]
+
+
+@settings(derandomize=True, deadline=None, database=None, max_examples=300)
+@given(st.text("abé🙂", min_size=1), st.lists(st.text("abé🙂", min_size=1, max_size=4), max_size=3))
+def test_any_stream_is_the_text_up_to_its_first_stop(text, stops):
+    ids = list(text.encode())
+    row, taken = streamed(Bytes(), ids, stops, most=len(ids))
+    ends = [(text.find(stop) + len(stop), text.find(stop)) for stop in stops if stop in text]
+    assert "".join(taken) == row.text == text[: min(ends)[1] if ends else None] == Bytes().decode(row.tokens)
+    assert row.finish_reason == ("stop" if ends else "length")
+
+
+def test_a_stop_ends_one_row_and_decoding_ends_with_the_last(monkeypatch):
+    lm, options = language_model(BASE), {"temperature": 2.0, "max_new_tokens": 20}
+    first, second = lm.generate(PROMPTS[:2], **options)
+    assert "".join(lm.stream(PROMPTS[0], **options)) == first.text
+    stop = first.text[3:6]
+    assert [row.text for row in lm.generate(PROMPTS[:2], stop=stop, **options)] == [first.text[:3], second.text]
+
+    calls, decode = [], Decoder.decode
+    monkeypatch.setattr(Decoder, "decode", lambda *args: (calls.append(1), decode(*args))[1])
+    lm.generate(PROMPTS[:2], stop=[stop, second.text[:2]], temperature=2.0, max_new_tokens=10_000)
+    assert len(calls) == 1
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="uses virtual CPU devices")
+def test_a_model_too_large_for_one_device_decodes_over_the_mesh(monkeypatch):
+    single = language_model(MODELS["llama"])
+    size = sum(array.nbytes for array in jax.tree.leaves(single.weights))
+    monkeypatch.setattr(loading, "memory_bytes", lambda mesh: size / 3.5 / loading.WEIGHTS_SHARE)
+    spread = language_model(MODELS["llama"])
+    assert dict(spread.mesh.shape) == {"data": 1, "fsdp": 2, "tensor": 2}
+    chex.assert_shape(spread.weights["block_0"]["attention"]["key"]["kernel"].addressable_shards[0].data, (24, 10))
+    for options in ({"temperature": 0}, {"top_k": 9, "repetition_penalty": 1.5}):
+        assert spread.generate(PROMPTS, max_new_tokens=30, **options) == single.generate(
+            PROMPTS, max_new_tokens=30, **options
+        )
+    chex.assert_trees_all_close(spread.logits([[1, 2, 3]]), single.logits([[1, 2, 3]]), atol=1e-4)
+
+    with pytest.raises(UserError, match=r"mesh.tensor=3 does not divide the model's key heads \(2\)"):
+        language_model(MODELS["llama"], mesh=Mesh(tensor=3))
+    monkeypatch.setattr(loading, "memory_bytes", lambda mesh: 100)
+    with pytest.raises(UserError, match="on each device"):
+        language_model(MODELS["llama"])

@@ -115,7 +115,7 @@ def test_the_choice_of_kernels():
     for kernels, reason in [
         (choose_kernels(Model(width=240), H100), "not 20"),
         (choose_kernels(Model(heads=4), H100), "not 192"),
-        (choose_kernels(Model(attention=MultiHead(dropout=0.1)), H100), "dropout"),
+        (choose_kernels(Model(attention=MultiHead(dropout=0.1)), H100, training=True), "dropout"),
         (choose_kernels(Model(), H100, jnp.float32), "bf16"),
         (choose_kernels(Model(), turing), "Ampere"),
     ]:

@@ -9,7 +9,7 @@ import pytest
 
 from jaxgpt import config
 from jaxgpt.kernels import Kernels
-from jaxgpt.model import Transformer, count_parameters, declared_weights
+from jaxgpt.model import Transformer, count_parameters, declared_weights, layer
 from jaxgpt.sharding import resize
 from tests.helpers import BASE, MODELS, TUNED, full_logits, large_weights, learner_on, random_ids
 
@@ -22,51 +22,26 @@ def test_gpt2_small_has_the_published_size():
     assert count_parameters(declared_weights(Transformer(dataclasses.replace(model, tied=False)))) == 163_037_184
 
 
-@pytest.mark.parametrize(
-    ("activation", "theirs", "tied"),
-    [
-        ("gelu_tanh", "gelu_new", True),
-        ("gelu", "gelu", False),
-        ("gelu_sigmoid", "quick_gelu", True),
-        ("relu", "relu", True),
-    ],
-)
-def test_logits_and_loss_equal_transformers(activation, theirs, tied):
-    import torch
-    from transformers import GPT2Config, GPT2LMHeadModel
+def test_rotary_conventions():
+    def turned(x, position, **options):
+        rotary = layer(config.Rotary(**options), BASE, Kernels(), name=None)
+        return rotary.apply({}, x[None, None, None], jnp.array([[position]]), method="turn")[0, 0, 0]
 
-    model = Transformer(dataclasses.replace(BASE, tied=tied, mlp=config.Mlp(activation=activation)), TUNED)
-    weights, ids = large_weights(model), random_ids(3, 21)
-    weights["tokens"] *= 0.02  # so small that the first norm's epsilon shows
-    weights["positions"] *= 0.02
+    assert turned(jnp.array([1.0, 0, 0, 0]), 1).tolist() == pytest.approx([0.5403, 0, 0.8415, 0], abs=1e-4)
+    assert turned(jnp.array([1, 0], jnp.bfloat16), 257)[0].item() == pytest.approx(0.8193, abs=4e-3)
+    angles = 4095 * 10_000.0 ** -(np.arange(32) / 32)
+    right = np.concatenate([np.cos(angles), np.sin(angles)])
+    chex.assert_trees_all_close(turned(jnp.repeat(jnp.array([1.0, 0]), 32), 4095), right, atol=5e-4)
 
-    sizes = {"n_layer": 2, "n_embd": 48, "n_head": 6, "n_positions": 40, "vocab_size": 67}
-    oracle = GPT2LMHeadModel(GPT2Config(**sizes, activation_function=theirs, tie_word_embeddings=tied)).eval()
 
-    def fill(module, *ours):
-        module.weight.data = torch.tensor(np.concatenate([part.get("kernel", part.get("scale")) for part in ours], -1))
-        module.bias.data = torch.tensor(np.concatenate([part["bias"] for part in ours]))
-
-    body = oracle.transformer
-    for module, name in [(body.wte, "tokens"), (body.wpe, "positions"), (oracle.lm_head, "tokens" if tied else "head")]:
-        module.weight.data = torch.tensor(weights[name])
-    fill(body.ln_f, weights["final_norm"])
-    for index, block in enumerate(body.h):
-        ours = weights[f"block_{index}"]
-        fill(block.ln_1, ours["attention_norm"])
-        fill(block.attn.c_attn, *(ours["attention"][name] for name in ("query", "key", "value")))
-        fill(block.attn.c_proj, ours["attention"]["out"])
-        fill(block.ln_2, ours["mlp_norm"])
-        fill(block.mlp.c_fc, ours["mlp"]["up"])
-        fill(block.mlp.c_proj, ours["mlp"]["down"])
-    with torch.no_grad():
-        right = oracle(torch.tensor(ids).long(), labels=torch.tensor(ids).long())
-
-    logits = full_logits(model, weights, ids)
-    chex.assert_trees_all_close(logits, right.logits.numpy(), atol=2e-5 * right.logits.std().item())
-    hidden, _, _ = jax.jit(model.apply)({"params": weights}, ids[:, :-1])
-    loss = model.apply({"params": weights}, hidden, ids[:, 1:], method="losses").mean()
-    assert loss == pytest.approx(right.loss.item(), abs=1e-5)
+def test_llama_small_stores_only_its_key_heads():
+    model = Transformer(config.override(config.load_experiment("llama_small"), {"model.vocab": 50257}).model)
+    specs = declared_weights(model)
+    assert count_parameters(specs) == 50257 * 768 + 12 * (2 * 768 * (768 + 256) + 3 * 768 * 2048 + 2 * 768) + 768
+    shapes = jax.tree.map(lambda spec: jax.ShapeDtypeStruct(spec.shape, spec.dtype), specs)
+    chex.assert_shape(
+        jax.tree.leaves(jax.eval_shape(model.apply, {"params": shapes}, random_ids(2, 5))[1]), (2, 4, 5, 64)
+    )
 
 
 @every_model
@@ -88,7 +63,7 @@ def test_the_cache_gives_the_full_pass_for_ragged_rows_and_rejected_drafts(model
     right, rows = full_logits(model, weights, ids), np.arange(3)[:, None]
     apply = jax.jit(functools.partial(model.apply, {"params": weights}))
     _, cache, _ = apply(np.where(np.arange(20) < lengths[:, None], ids[:, :20], 0))
-    cache = jax.tree.map(lambda entries: resize(entries, (3, 6, 40, 8)), cache)
+    cache = jax.tree.map(lambda entries: resize(entries, (*entries.shape[:2], 40, entries.shape[-1])), cache)
     for count in (1, 1, 3, 1, 3):
         positions = lengths[:, None] + np.arange(count)
         _, cache, _ = apply(random_ids(3, 3, seed=count), lengths[:, None] + np.arange(3), cache=cache)  # a bad draft
@@ -105,8 +80,8 @@ def test_a_write_past_the_cache_spoils_no_slot():
     chex.assert_trees_all_equal(apply(random_ids(2, 1), np.full((2, 1), 6), cache=cache)[1], cache)
 
 
-def test_segments_do_not_see_each_other():
-    model = Transformer(BASE, TUNED)
+@every_model
+def test_segments_do_not_see_each_other(model):
     weights, ids = large_weights(model), random_ids(1, 12)
     positions, segments = np.array([[0, 1, 2, 3, 4] * 2 + [0, 0]]), np.array([[1] * 5 + [2] * 5 + [0, 0]])
     packed = full_logits(model, weights, ids, positions, segments)

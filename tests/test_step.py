@@ -53,12 +53,12 @@ def test_updates_are_the_same_for_any_mesh_and_micro_batch(data, fsdp, tensor, m
     assert not np.asarray(state.weights["head"])[BASE.vocab :].any()
 
 
-def test_the_cudnn_wrapper_shards_inside_the_step(monkeypatch):
+def test_grouped_queries_and_the_cudnn_wrapper_shard_inside_the_step(monkeypatch):
     real = jax.nn.dot_product_attention
     monkeypatch.setattr(jax.nn, "dot_product_attention", lambda *qkv, implementation, **options: real(*qkv, **options))
-    model, kernels = dataclasses.replace(BASE, layers=1), dataclasses.replace(TUNED, attention="cudnn")
-    ours, right = learner_on(2, 2, 3, model=model, kernels=kernels), learner_on(model=model, kernels=Kernels())
-    chex.assert_trees_all_close(take_steps(ours, 3)[0], take_steps(right, ROWS)[0], rtol=1e-4)
+    model, kernels = dataclasses.replace(MODELS["llama"], layers=1), dataclasses.replace(TUNED, attention="cudnn")
+    ours, right = learner_on(2, 3, 2, model=model, kernels=kernels), learner_on(model=model, kernels=Kernels())
+    chex.assert_trees_all_close(take_steps(ours, 2)[0], take_steps(right, ROWS)[0], rtol=1e-4)
 
 
 def test_updates_equal_a_plain_optax_loop():
@@ -94,7 +94,7 @@ def test_weights_and_moments_are_made_in_their_shards_and_stay_there():
     learner = learner_on(2, 2, 3, model=dataclasses.replace(BASE, layers=1))
     expected = {
         ("tokens",): (96 // 3, 48 // 2),
-        ("positions",): (40, 48 // 2),
+        ("positions", "table"): (40, 48 // 2),
         ("block_0", "attention", "query", "kernel"): (48 // 2, 48 // 3),
         ("block_0", "attention", "out", "kernel"): (48 // 3, 48 // 2),
         ("block_0", "mlp", "up", "kernel"): (48 // 2, 192 // 3),

@@ -53,7 +53,7 @@ def test_a_stored_tokenizer_needs_no_network(gpt2, tmp_path, monkeypatch):
     def offline(*args, **kwargs):
         raise ConnectionError
 
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", offline)
+    monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", offline)
     monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *args: None)
     with pytest.raises(UserError, match="bytes tokenizer"):
         make_tokenizer("gpt2")

@@ -152,7 +152,7 @@ def test_folders_that_are_busy_newer_or_not_ours_are_refused(copy, short_text):
     [
         ({"mesh__data": 3}, "train.batch=4 does not divide over 3 devices.*try 3"),
         ({"mesh__data": 5}, "does not fit this machine's 12 CPU devices"),
-        ({"mesh__tensor": 3}, r"mesh.tensor=3 does not divide the model's heads \(2\); try 2"),
+        ({"mesh__tensor": 3}, r"mesh.tensor=3 does not divide the model's key heads \(2\); try 2"),
         ({"mesh__fsdp": 4, "model__width": 30}, r"mesh.fsdp=4 does not divide the model's width \(30\)"),
         ({"mesh__tensor": 2, "model__mlp__width": 33}, r"hidden \(33\)"),
         ({"train__micro_batch": 3}, "try 2 or 4"),
@@ -199,7 +199,8 @@ def test_the_best_checkpoint_outlives_overfitting_and_a_resume(short_text, tmp_p
     val_losses = series(read_metrics(folder), "val_loss")
     best = min(val_losses, key=val_losses.get)
     assert best < 30 and saved_steps(folder) == [best, 40]
-    assert [jaxgpt.load(folder, checkpoint=choice).step for choice in ("best", "latest", str(best))] == [best, 40, best]
+    chosen = [jaxgpt.load(folder, checkpoint=choice).source.step for choice in ("best", "latest", str(best))]
+    assert chosen == [best, 40, best]
     with pytest.raises(UserError, match=rf"no checkpoint 1\. .*\[{best}, 40\]"):
         jaxgpt.load(folder, checkpoint=1)
 

@@ -39,7 +39,7 @@ def encode_chat(tokenizer: Pretrained, messages: Sequence[Message]) -> list[int]
     ids: list[int] = []
     text = _render(tokenizer, [{**message, "content": fenced(message["content"])} for message in messages])
     for n, part in enumerate(text.split(fence)):
-        ids += tokenizer.encode(part, continues=True).tolist() if n % 2 else tokenizer.encode_with_controls(part)
+        ids += tokenizer.encode_piece(part, continues=n > 0, controls=n % 2 == 0).tolist()
     return ids
 
 

@@ -56,6 +56,7 @@ def write_config(model: Model, families: list[Family]) -> tuple[Family, dict[str
         settable = {option for options, _ in family.fields.values() for option in options.split()}
         changed = [key for key in ours if key not in _TRAINING_ONLY and back.get(key, ours[key]) != ours[key]]
         lost = [key for key in changed if not (key.endswith("bias") and back[key]) and key not in settable]
+        lost += ["heads"] if family.whole_heads and model.width % model.heads else []
         if lost:
             obstacles[family.model_type] = ", ".join(f"model.{key}={ours[key]}" for key in lost)
         else:

@@ -21,6 +21,7 @@ class Family:
     layer_modules: dict[str, str]
     transposed: bool  # their matrices are [out, in]
     buffers: tuple[str, ...]  # the endings of stored tensors that are not weights
+    whole_heads: bool = True  # the heads must divide the width, even where their size is given
 
 
 # The names of an option's values, where they differ. Export takes the first that fits.
@@ -39,8 +40,18 @@ INERT = {
     "architectures", "model_type", "transformers_version", "dtype", "torch_dtype", "use_cache", "id2label", "label2id",
     "problem_type", "task_specific_params", "bos_token_id", "eos_token_id", "pad_token_id", "gradient_checkpointing",
     "output_attentions", "output_hidden_states", "output_past", "return_dict", "chunk_size_feed_forward",
-    "transformers.js_config", "unsloth_version", "unsloth_fixed",
+    "transformers.js_config", "unsloth_version", "unsloth_fixed", "tokenizer_class", "torchscript",
+    "use_bfloat16", "tf_legacy_loss", "is_decoder", "max_length", "min_length", "do_sample", "early_stopping",
+    "num_beams", "num_beam_groups", "diversity_penalty", "temperature", "top_k", "top_p", "typical_p",
+    "repetition_penalty", "length_penalty", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size",
+    "num_return_sequences", "output_scores", "return_dict_in_generate", "remove_invalid_values",
 }  # fmt: skip
+_DECODER_ONLY = {
+    "is_encoder_decoder": False,
+    "tie_encoder_decoder": False,
+    "add_cross_attention": False,
+    "pruned_heads": {},
+}
 
 GPT2 = Family(
     model_type="gpt2",
@@ -61,7 +72,7 @@ GPT2 = Family(
         "resid_pdrop": ("dropout", 0.1),
         "attn_pdrop": ("attention.dropout", 0.1),
     },
-    fixed={"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False, "add_cross_attention": False},
+    fixed=_DECODER_ONLY | {"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False},
     inert={
         "n_ctx", "n_special", "predict_special_tokens", "reorder_and_upcast_attn", "summary_type", "summary_use_proj",
         "summary_activation", "summary_proj_to_labels", "summary_first_dropout",
@@ -107,7 +118,7 @@ LLAMA = Family(
     architecture="LlamaForCausalLM",
     base=Model(norm=RmsNorm(), positions=Rotary(), mlp=SwiGlu(), bias=False),
     fields=_LLAMA_FIELDS | _ATTENTION_BIAS | {"mlp_bias": ("bias", False)},
-    fixed={"hidden_act": "silu", "rope_interleaved": False, "partial_rotary_factor": 1.0},
+    fixed=_DECODER_ONLY | {"hidden_act": "silu", "rope_interleaved": False, "partial_rotary_factor": 1.0},
     inert={"pretraining_tp", "is_llama_config"},
     prefix="model.",
     layers="layers",
@@ -143,6 +154,7 @@ QWEN2 = dataclasses.replace(
     },
     fixed=LLAMA.fixed | {"use_sliding_window": False, "use_mrope": False, "layer_types": "full_attention"},
     inert={"sliding_window", "max_window_layers"},  # without use_sliding_window
+    whole_heads=False,
 )
 
 QWEN3 = dataclasses.replace(

@@ -71,14 +71,12 @@ class Pretrained(Tokenizer):
             return next((entry["template"] for entry in template if entry["name"] == "default"), None)
         return template
 
-    def encode_piece(self, text: str, continues: bool = False) -> np.ndarray:
+    def encode_piece(self, text: str, continues: bool = False, controls: bool = False) -> np.ndarray:
+        """`controls` is for a chat template's own text, in which the names of control tokens stand for them."""
+        tokenizer = self._controls if controls else self._text
         # Some tokenizers put a space before a text. Something in front that merges with nothing takes it instead.
         front = ("a" if text[:1].isspace() else "\n") if continues and self._adds_a_space else ""
-        return np.array(self._ids(self._text, front + text)[len(self._ids(self._text, front)) :], np.uint32)
-
-    def encode_with_controls(self, text: str) -> list[int]:
-        """For a chat template's own text, in which the names of control tokens stand for them."""
-        return self._ids(self._controls, text)
+        return np.array(self._ids(tokenizer, front + text)[len(self._ids(tokenizer, front)) :], np.uint32)
 
     @functools.cached_property
     def _controls(self) -> tokenizers.Tokenizer:

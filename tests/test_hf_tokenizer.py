@@ -1,0 +1,113 @@
+"""A model's own tokenizer and chat template, in the styles of GPT-2, Llama 2 and Llama 3 or Qwen."""
+
+import dataclasses
+import json
+
+import pytest
+import tokenizers
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
+
+from jaxgpt import tokenizer as own
+from jaxgpt.api import LanguageModel
+from jaxgpt.errors import UserError
+from jaxgpt.hf.chat import encode_chat
+from jaxgpt.hf.tokenizer import Pretrained
+from tests.helpers import BASE, language_model, prose
+
+TEMPLATE = """{{ bos_token }}{% for message in messages %}
+  {% if message.role == "tool" %}{{ raise_exception("No tools here.") }}{% endif %}
+{{ message.role }}: {% generation %}{{ message.content | trim }}{% endgeneration %}{{ eos_token }}
+{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"""
+SPECIALS = ["<s>", "</s>"]
+LLAMA3_PATTERN = r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+
+
+def byte_level():
+    made = tokenizers.Tokenizer(models.BPE())
+    split = pre_tokenizers.Split(tokenizers.Regex(LLAMA3_PATTERN), "isolated")
+    made.pre_tokenizer = pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(False, use_regex=False)])
+    made.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(vocab_size=330, special_tokens=SPECIALS, initial_alphabet=alphabet)
+    made.train_from_iterator([prose(99)], trainer)
+    return made
+
+
+def sentence_piece():
+    pieces = ["▁", *"acehtT.", "▁c", "at", "▁cat", "he", "▁T", "▁The", "▁▁"]
+    merges = [("▁", "c"), ("a", "t"), ("▁c", "at"), ("h", "e"), ("▁", "T"), ("▁T", "he"), ("▁", "▁")]
+    vocabulary = {token: i for i, token in enumerate([*SPECIALS, *(f"<0x{n:02X}>" for n in range(256)), *pieces])}
+    made = tokenizers.Tokenizer(models.BPE(vocabulary, merges, byte_fallback=True))
+    made.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    made.decoder = decoders.Sequence(steps)
+    made.add_special_tokens(SPECIALS)
+    return made
+
+
+def wrapped(made, template=TEMPLATE):
+    stored = {"bos_token": {"content": "<s>"}, "eos_token": "</s>", "chat_template": template}
+    texts = {"tokenizer.json": made.to_str(), "tokenizer_config.json": json.dumps(stored)}
+    return Pretrained("it", texts | {"generation_config.json": '{"eos_token_id": [1, 0]}'}, {})
+
+
+@pytest.fixture(scope="module", params=[byte_level, sentence_piece])
+def pair(request):
+    made = request.param()
+    made.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    named = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": TEMPLATE}
+    return wrapped(made), transformers.PreTrainedTokenizerFast(tokenizer_object=made, **named)
+
+
+@settings(derandomize=True, deadline=None, database=None, max_examples=60)
+@given(
+    st.lists(
+        st.sampled_from(["The cat", " cat.\n", "a  b ", "é🙂 ", ".\nThe", " 12 ", "a\n\n"]), min_size=1, max_size=30
+    )
+)
+def test_ids_equal_transformers_also_in_pieces(pair, words):
+    (ours, theirs), text = pair, "".join(words)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(own, "PIECE", 24)
+        assert ours.encode_prompt(text) == theirs(text).input_ids
+        assert ours.decode(ours.encode(text, continues=True)) == text
+
+
+def test_control_tokens(pair):
+    ours, _ = pair
+    assert (ours.prefix, ours.end_of_text, ours.stop_ids, ours.encode_prompt("")) == ((0,), 1, {0, 1}, [0])
+    assert ours.decode(ours.encode("a</s>b", continues=True)) == "a</s>b"
+
+
+def test_a_chat_equals_transformers_and_a_message_cannot_end_its_turn(pair):
+    ours, theirs = pair
+    messages = [{"role": "user", "content": " The cat? "}, {"role": "assistant", "content": "é"}]
+    assert encode_chat(ours, messages) == theirs.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    ids = encode_chat(ours, [{"role": "user", "content": "a</s>b {{ 1 }}"}])
+    assert ids.count(1) == 1 and "user: a</s>b {{ 1 }}\n" in ours.decode(ids).replace("}} \n", "}}\n")
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        (TEMPLATE, "No tools here"),
+        ("{{ messages.__class__.__mro__ }}", "unsafe"),
+        ("{{ messages.pop() }}", "unsafe"),
+        ("{% if", "failed"),
+    ],
+)
+def test_a_template_runs_in_the_sandbox(template, message):
+    with pytest.raises(UserError, match=message):
+        encode_chat(wrapped(byte_level(), template), [{"role": "tool", "content": "a"}])
+
+
+def test_a_long_chat_drops_its_oldest_turns_and_keeps_the_system_message(monkeypatch):
+    tokenizer = wrapped(byte_level())
+    lm = language_model(dataclasses.replace(BASE, vocab=tokenizer.size, context=64), tokenizer)
+    monkeypatch.setattr(LanguageModel, "stream", lambda self, ids, **options: tokenizer.decode(ids))
+    turns = [{"role": role, "content": str(n)} for n in range(9) for role in ("user", "assistant")][:-1]
+    seen = lm.chat([{"role": "system", "content": "S"}, *turns], max_new_tokens=8)
+    assert seen == "system: S\nuser: 7\nassistant: 7\nuser: 8\nassistant:"
