@@ -12,7 +12,6 @@ from jaxgpt.errors import UserError
 from jaxgpt.tokenizer import make_tokenizer
 
 jax.config.update("jax_num_cpu_devices", 12)
-jax.config.update("jax_default_matmul_precision", "highest")
 
 
 @pytest.fixture(scope="session", autouse=True)

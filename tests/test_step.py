@@ -177,3 +177,12 @@ def test_meshes():
     for sizes in (config.Mesh(tensor=5), config.Mesh(data=24)):
         with pytest.raises(UserError, match="12 CPU devices"):
             make_mesh(sizes, devices)
+
+
+def test_float32_products_are_not_rounded_on_accelerators():
+    learner = learner_on(model=MODELS["llama"])
+    with jax.sharding.use_abstract_mesh(learner.layout.mesh.abstract_mesh):
+        gradients = jax.jit(functools.partial(learner.gradients, micro_batch=4))
+        text = gradients.lower(large_weights(learner.model), random_batch(4), np.zeros(2, np.uint32)).as_text()
+    products = [line for line in text.splitlines() if "dot_general" in line]
+    assert products and all("HIGHEST" in line for line in products)

@@ -77,7 +77,7 @@ class Scorer:
     def _score_group(self, group: list[Request], done: Callable[[Request], object]) -> list[Score]:
         scores = [Score(0.0, True)] * len(group)
         for (length, packed), rows in self._rows(group).items():
-            most = max(1, self._tokens_a_pass // length) * self._shards
+            most = self._shards << (max(1, self._tokens_a_pass // length).bit_length() - 1)
             for first in range(0, len(rows), most):
                 batch = rows[first : first + most]
                 results = self._run([[group[i] for i in row] for row in batch], length, packed)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
+from jaxgpt.kernels.products import product
 from jaxgpt.sharding import partition
 
 QUERY_BLOCK = 128
@@ -19,9 +20,9 @@ def attend(
 ) -> jax.Array:
     """Attention under any mask in which every query sees at least one key."""
     scale = q_BKGTH.shape[-1] ** -0.5
-    scores_BKGTS = scale * jnp.einsum("BKGTH,BKSH->BKGTS", q_BKGTH, k_BKSH, preferred_element_type=jnp.float32)
+    scores_BKGTS = scale * product("BKGTH,BKSH->BKGTS", q_BKGTH, k_BKSH, jnp.float32)
     weights_BKGTS = jax.nn.softmax(jnp.where(visible_BTS[:, None, None], scores_BKGTS, -jnp.inf))
-    return jnp.einsum("BKGTS,BKSH->BKGTH", dropout(weights_BKGTS).astype(v_BKSH.dtype), v_BKSH)
+    return product("BKGTS,BKSH->BKGTH", dropout(weights_BKGTS).astype(v_BKSH.dtype), v_BKSH)
 
 
 def causal_mask(queries: int, keys: int) -> jax.Array:

@@ -10,11 +10,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jaxgpt.kernels.products import product
 from jaxgpt.sharding import look_up, shard
 
 
 def _logits(x_ND: jax.Array, table_VD: jax.Array, vocab: int) -> jax.Array:
-    logits_NV = shard(jnp.einsum("ND,VD->NV", x_ND, table_VD.astype(x_ND.dtype)), "rows", "vocab")
+    logits_NV = shard(product("ND,VD->NV", x_ND, table_VD), "rows", "vocab")
     return jnp.where(jnp.arange(len(table_VD)) < vocab, logits_NV, -jnp.inf)
 
 
@@ -49,15 +50,14 @@ def _forward(x_ND: jax.Array, table_VD: jax.Array, targets_N: jax.Array, vocab: 
 
 def _backward(vocab: int, saved: tuple, cotangent_N: jax.Array) -> tuple[jax.Array, jax.Array, None]:
     x_ND, table_VD, targets_N, others_NV, others_N, total_N = saved
-    product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
     rounded_VD = table_VD.astype(x_ND.dtype)
     scale_N1 = jnp.where(targets_N >= 0, cotangent_N / total_N, 0.0)[:, None]
     targets_N = jnp.maximum(targets_N, 0)
     target_ND = look_up(rounded_VD, targets_N, "vocab")
-    dx_ND = scale_N1 * (product("NV,VD->ND", others_NV, rounded_VD) - others_N[:, None] * target_ND)
+    dx_ND = scale_N1 * (product("NV,VD->ND", others_NV, rounded_VD, jnp.float32) - others_N[:, None] * target_ND)
     scaled_ND = scale_N1 * x_ND
     to_targets_VD = shard(jnp.zeros(table_VD.shape).at[targets_N].add(others_N[:, None] * scaled_ND), "vocab")
-    dtable_VD = product("NV,ND->VD", others_NV, scaled_ND.astype(x_ND.dtype)) - to_targets_VD
+    dtable_VD = product("NV,ND->VD", others_NV, scaled_ND, jnp.float32) - to_targets_VD
     return dx_ND.astype(x_ND.dtype), dtable_VD.astype(table_VD.dtype), None
 
 

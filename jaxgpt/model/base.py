@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from jaxgpt.config import Model
 from jaxgpt.kernels import Kernels
+from jaxgpt.kernels.products import product
 from jaxgpt.model.weights import normal, weight
 from jaxgpt.sharding import Spec, shard
 
@@ -54,7 +55,7 @@ class Linear(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         kernel = weight(self, "kernel", Spec((x.shape[-1], self.size), self.axes, normal(self.std), "matrix"))
-        y = x.reshape(-1, x.shape[-1]) @ kernel.astype(x.dtype)  # XLA's CPU products are fastest on two axes
+        y = product("NI,IO->NO", x.reshape(-1, x.shape[-1]), kernel)  # XLA's CPU products are fastest on two axes
         if self.bias:
             y += weight(self, "bias", Spec((self.size,), self.axes[1:])).astype(x.dtype)
         return y.reshape(*x.shape[:-1], self.size)

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxgpt.config import Model
 from jaxgpt.kernels import Kernels
 from jaxgpt.kernels.loss import LOSSES
+from jaxgpt.kernels.products import product
 from jaxgpt.model.base import Context, dropout, layer
 from jaxgpt.model.weights import normal, weight
 from jaxgpt.sharding import Spec, Tree, look_up
@@ -75,9 +76,7 @@ class Transformer(nn.Module):
 
     def logits(self, hidden: jax.Array) -> jax.Array:
         """Float32 scores for the next token, with no padded ids. `hidden` is [..., D]."""
-        head_VD = self.head_VD.astype(hidden.dtype)
-        logits = jnp.einsum("...D,VD->...V", hidden, head_VD, preferred_element_type=jnp.float32)
-        return logits[..., : self.config.vocab_size]
+        return product("...D,VD->...V", hidden, self.head_VD, jnp.float32)[..., : self.config.vocab_size]
 
     def losses(self, hidden_BTD: jax.Array, targets_BT: jax.Array) -> jax.Array:
         """Each target's cross-entropy in nats, and 0 where the target is negative."""
