@@ -1,5 +1,6 @@
 """jaxgpt: from a pile of text to a working GPT. `train` makes a run folder and `load` opens any model."""
 
+import importlib
 from typing import Any
 
 __all__ = ["UserError", "export", "load", "train"]
@@ -9,6 +10,8 @@ _HOMES = {"UserError": "jaxgpt.errors", "export": "jaxgpt.api", "load": "jaxgpt.
 
 def __getattr__(name: str) -> Any:
     # Imported on first use, so that `jaxgpt --help` does not wait for JAX.
+    if name == "config":
+        return importlib.import_module("jaxgpt.config")
     if name not in _HOMES:
         raise AttributeError(f"module 'jaxgpt' has no attribute {name!r}")
-    return getattr(__import__(_HOMES[name], fromlist=[name]), name)
+    return getattr(importlib.import_module(_HOMES[name]), name)

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -17,10 +16,10 @@ from jaxgpt.console import log
 from jaxgpt.errors import UserError
 from jaxgpt.evals.scoring import Scorer, pair_request
 from jaxgpt.evals.tasks import open_task
-from jaxgpt.files import check_unused
+from jaxgpt.files import check_unused, local_folder
 from jaxgpt.generate.decoding import Decoder
 from jaxgpt.generate.loop import fill
-from jaxgpt.generate.options import Options
+from jaxgpt.generate.options import Options, read_options
 from jaxgpt.generate.text import Continuation
 from jaxgpt.hf.chat import Message, chat_tokenizer, encode_chat
 from jaxgpt.hf.export import write_model
@@ -54,20 +53,20 @@ class LanguageModel:
 
     def generate(self, prompts: str | Sequence[Prompt], **options: Any) -> list[Completion]:
         """One completion for each prompt, which is a text or a list of ids. An empty text starts a new document."""
-        rows, chunks = self._start([prompts] if isinstance(prompts, str) else prompts, Options(**options))
+        rows, chunks = self._start([prompts] if isinstance(prompts, str) else prompts, read_options(options))
         for _ in chunks:
             pass
         return [Completion(row.text, row.tokens, str(row.finish_reason)) for row in rows]
 
     def stream(self, prompt: Prompt, **options: Any) -> Iterator[str]:
         """The text that `generate` would give, in pieces of whole characters as they are written."""
-        (row,), chunks = self._start([prompt], Options(**options))
+        (row,), chunks = self._start([prompt], read_options(options))
         return filter(None, (row.take() for _ in chunks))
 
     def chat(self, messages: Sequence[Message], **options: Any) -> Iterator[str]:
         """Streams the assistant's answer. The oldest turns are left out if the answer would have no room."""
-        tokenizer, context, kept = chat_tokenizer(self.tokenizer), self.model.config.context, list(messages)
-        room = context - min(Options(**options).max_new_tokens, context // 2)
+        tokenizer, context, kept = chat_tokenizer(self.tokenizer), self.source.window, list(messages)
+        room = context - min(read_options(options).max_new_tokens, context // 2)
         while len(ids := encode_chat(tokenizer, kept)) > room:
             turns = [n for n, message in enumerate(kept) if message["role"] == "user"]
             if len(turns) < 2:
@@ -91,7 +90,7 @@ class LanguageModel:
         pairs = list(pairs)
         if not all(not isinstance(p, str) and len(p) == 2 and all(isinstance(t, str) for t in p) for p in pairs):
             raise UserError('score takes a list of pairs of texts, such as [("The capital of France is", " Paris")].')
-        requests = (pair_request(self.tokenizer, self.model.config.context, *pair) for pair in pairs)
+        requests = (pair_request(self.tokenizer, self.source.window, *pair) for pair in pairs)
         return [score.log_probability for score in self.scorer.scores(requests)]
 
     def evaluate(self, task: str, data: str | os.PathLike, **options: Any) -> dict[str, float]:
@@ -112,7 +111,7 @@ class LanguageModel:
         ids = [self.source.prompt_ids(prompt) for prompt in prompts]
         rows = [Continuation(self.tokenizer, options.max_new_tokens, options.stop_strings) for _ in ids]
         decoder = Decoder(self.model, self._replica, self.tokenizer.size, options.cache)
-        return rows, fill(rows, ids, decoder, self.weights, options)
+        return rows, fill(rows, ids, decoder, self.weights, options, self.source.window)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -141,12 +140,16 @@ def load(
 
 
 def export(
-    model: str | os.PathLike, out: str | os.PathLike, *, checkpoint: str | int = "latest", dtype: str = "float32"
+    model: str | os.PathLike | Source,
+    out: str | os.PathLike,
+    *,
+    checkpoint: str | int = "latest",
+    dtype: str = "float32",
 ) -> str:
     """Writes a model as a new folder for transformers, and returns the name of its architecture there."""
-    out, chosen = Path(out).expanduser(), named_dtype(dtype)
+    out, chosen = local_folder(out), named_dtype(dtype)
     check_unused(out)
-    source = open_model(os.fspath(model), checkpoint)
+    source = model if isinstance(model, Source) else open_model(os.fspath(model), checkpoint)
     if source.step is not None:
         log(f"Using the checkpoint of step {source.step}", "dim")
 

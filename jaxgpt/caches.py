@@ -14,6 +14,10 @@ def keep_compiled_programs() -> None:
     import jax  # preparing data needs the folders, and not JAX
 
     if jax.config.values["jax_compilation_cache_dir"] is None:
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
+        try:
+            (folder := cache_folder("compiled")).mkdir(parents=True, exist_ok=True)
+        except OSError:  # a read-only home costs time, and nothing else
+            return
+        jax.config.update("jax_compilation_cache_dir", str(folder))
         # Start-up is many short compiles, and JAX skips those under a second by default.
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.0)

@@ -2,12 +2,19 @@
 
 import contextlib
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
 from jaxgpt.errors import UserError
+
+
+def local_folder(name: str | os.PathLike) -> Path:
+    if re.match(r"\w+://", os.fspath(name)):
+        raise UserError(f"{name} is not a local folder, and jaxgpt writes to no other kind. Give a path.")
+    return Path(name).expanduser()
 
 
 def write_whole(path: Path, text: str) -> None:

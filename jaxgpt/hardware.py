@@ -1,11 +1,14 @@
 """Facts about the machine: cores, memory and peak speed."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 import psutil
 
 Device = Any  # jax.Device, which type checkers cannot read
+
+_CGROUP_LIMITS = [Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")]
 
 # Dense bf16 TFLOP/s from the makers' data sheets. The first name found in a device's kind counts.
 _PEAK_TFLOPS = {
@@ -32,4 +35,10 @@ def memory_bytes(mesh: Any) -> int:
     """The memory that one device of a mesh may fill. CPU devices share the host's, less a fifth."""
     if limit := (mesh.local_devices[0].memory_stats() or {}).get("bytes_limit"):
         return int(limit)
-    return int(0.8 * psutil.virtual_memory().total / len(mesh.local_devices))
+    return int(0.8 * host_memory() / len(mesh.local_devices))
+
+
+def host_memory() -> int:
+    """A container's limit, where that is less than the machine has."""
+    limits = [path.read_text().strip() for path in _CGROUP_LIMITS if path.is_file()]
+    return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdecimal())])

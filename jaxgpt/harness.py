@@ -13,6 +13,7 @@ from lm_eval.api.registry import register_model
 from lm_eval.models.utils import normalize_gen_kwargs
 
 from jaxgpt.api import load
+from jaxgpt.console import printable
 from jaxgpt.errors import UserError
 from jaxgpt.evals.scoring import Request, pair_request
 
@@ -35,7 +36,7 @@ class JaxGptLM(LM):
     ) -> None:
         super().__init__()
         self.lm = load(pretrained, checkpoint=checkpoint, dtype=dtype)
-        self.context = self.lm.model.config.context
+        self.context = self.lm.source.window
 
     def loglikelihood(self, requests: list[Any]) -> list[tuple[float, bool]]:
         def request(text: str, continuation: str) -> Request:
@@ -86,4 +87,7 @@ class JaxGptLM(LM):
 if __name__ == "__main__":
     from lm_eval.__main__ import cli_evaluate
 
-    cli_evaluate()
+    try:
+        cli_evaluate()
+    except UserError as error:
+        raise SystemExit(f"Error: {printable(str(error))}") from None

@@ -38,6 +38,12 @@ class Source:
     read: Callable[[Tree, Layout], Tree]  # from Specs to arrays in their shards
     origin: str  # a sentence for a model card
     step: int | None = None  # of a run's checkpoint
+    trained_length: int | None = None
+
+    @property
+    def window(self) -> int:
+        """How many tokens the model reads at once unless asked for more. Later positions were never trained."""
+        return self.trained_length or self.config.context
 
     def text_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
@@ -54,7 +60,7 @@ class Source:
         ids = np.asarray(self.text_tokenizer().encode_prompt(prompt) if isinstance(prompt, str) else prompt)
         vocab, context = self.config.vocab_size, self.config.context
         if ids.ndim != 1 or not ids.size or ids.dtype.kind not in "iu" or not 0 <= ids.min() <= ids.max() < vocab:
-            raise UserError(f"A row of ids must be a list of whole numbers from 0 to {vocab - 1}.")
+            raise UserError(f"Each prompt must be a text, or a list of ids from 0 to {vocab - 1}, as in [[1, 2]].")
         if len(ids) > context:
             raise UserError(f"A prompt has {len(ids):,} tokens, past the model's context of {context:,}. Shorten it.")
         return ids.tolist()
@@ -79,7 +85,7 @@ def _open_run(name: str, checkpoint: str | int) -> Source:
     from jaxgpt.runs.checkpoints import choose_step, restore  # orbax is slow to import, and only runs need it
 
     folder = Path(name).expanduser()
-    config, step = read_record(folder).config, choose_step(folder, checkpoint)
+    config, step = read_record(folder, leaving_out="optimizer").config, choose_step(folder, checkpoint)
     val_loss = series(read_metrics(folder), "val_loss").get(step)
     origin = f"Trained with jaxgpt for {step:,} steps" + (
         f", to a validation loss of {val_loss:.4f}." if val_loss else "."
@@ -88,10 +94,11 @@ def _open_run(name: str, checkpoint: str | int) -> Source:
     def read(specs: Tree, layout: Layout) -> Tree:
         return restore(folder, step, {"weights": specs}, layout)["weights"]
 
-    return Source(name, config.model, read_tokenizer(folder), read, origin, step)
+    return Source(name, config.model, read_tokenizer(folder), read, origin, step, config.train.length)
 
 
-def named_dtype(name: str | None) -> Any:
+def named_dtype(name: Any) -> Any:
+    name = name if isinstance(name, str | None) else getattr(name, "__name__", str(name))
     if name is not None and name not in DTYPES:
         raise UserError(f"There is no dtype {name!r}. {suggest(name, DTYPES)}")
     return DTYPES.get(name or "")

@@ -10,7 +10,7 @@ from absl import app, flags, logging
 from jaxgpt.cli import chat, evaluate, export, generate, prepare, train
 from jaxgpt.cli.arguments import help_text
 from jaxgpt.console import log
-from jaxgpt.errors import UserError, suggest
+from jaxgpt.errors import UserError, suggest, summary
 
 COMMANDS = {"train": train, "generate": generate, "prepare": prepare, "chat": chat, "eval": evaluate, "export": export}
 
@@ -32,6 +32,12 @@ def main(argv: list[str]) -> int:
         return 141
     except (UserError, OSError) as error:
         log(f"Error: {error}", "red")
+        return 1
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        log(f"Error: out of memory ({summary(error)}).", "red")
+        log("Try a smaller train.micro_batch or --length, fewer prompts, or a mesh of more devices.", "red")
         return 1
     except KeyboardInterrupt:
         log("Interrupted.")

@@ -23,11 +23,16 @@ BATCH = PartitionSpec(("data", "fsdp"))
 
 def make_mesh(sizes: config.Mesh, devices: Sequence[Device]) -> Mesh:
     count = len(devices)
+    for axis, size in vars(sizes).items():
+        if size is not None and size < 1:
+            raise UserError(f"mesh.{axis} cannot be {size}. Give 1 or more.")
     asked = (sizes.data or 1) * sizes.fsdp * sizes.tensor
     if count % asked:
         raise UserError(
             f"mesh.data × mesh.fsdp × mesh.tensor is {asked}, which does not fit this machine's {count} "
             f"{devices[0].platform.upper()} device{'s' * (count > 1)}. Make the product {count}, or leave the mesh out."
+            + f"\nTo try it on virtual devices, set JAX_NUM_CPU_DEVICES={asked}."
+            * (devices[0].platform == "cpu")
         )
     shape = (sizes.data or count // asked, sizes.fsdp, sizes.tensor)
     return jax.make_mesh(shape, ("data", "fsdp", "tensor"), (AxisType.Auto,) * 3, devices=devices[: math.prod(shape)])

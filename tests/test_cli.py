@@ -3,12 +3,16 @@
 import dataclasses
 import json
 import os
+import re
+import shlex
 import shutil
 import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
+import jax.numpy as jnp
 import pytest
 
 import jaxgpt
@@ -104,6 +108,8 @@ def test_a_moved_folder_generates_alone(unbroken, tmp_path):
         (["--config=tiny", "--config.train.steps"], "needs a value"),
         (["--config=tiny", "--config.train.steps", "few"], "train.steps cannot be 'few'"),
         (["--config=tiny", "--config.data.source=a.txt", "b.txt"], "Quote a glob"),
+        (["--config=tiny", "--workdir=s3://bucket/run"], "not a local folder"),
+        (["prepare", "a.txt", "--out=s3://bucket/data"], "not a local folder"),
         (["generate", "./nowhere"], "no folder ./nowhere"),
         (["generate", "./nowhere", "--top_k=many"], "top_k"),
         (["generate", "./nowhere", "--dtype=int4"], "float32"),
@@ -122,6 +128,22 @@ def test_a_mistake_gets_a_line_or_two(words, message, tmp_path, monkeypatch, cap
     out, err = capsys.readouterr()
     assert message in err and len(err.splitlines()) <= 2 and not out
     assert not list(tmp_path.iterdir())
+
+
+def test_running_out_of_memory_names_the_ways_out(monkeypatch, capsys):
+    monkeypatch.setattr(main.evaluate, "main", lambda arguments: jnp.ones(2**46).block_until_ready())
+    assert main.main(["jaxgpt", "eval"]) == 1
+    assert "--length" in capsys.readouterr().err
+
+
+def test_a_run_with_a_layer_of_its_own_opens_by_the_command_that_it_offers(text_file, tmp_path):
+    example = re.search(r"```python\n(.*?)```", (Path(__file__).parents[1] / "BUILD_NOTES.md").read_text(), re.DOTALL)
+    (tmp_path / "layers.py").write_text(example[1])
+    (tmp_path / "mine.py").write_text("from layers import get_config")
+    changes = [f"--config.{change}" for change in ("data.tokenizer=bytes", f"data.source={text_file}", "train.steps=2")]
+    done = run(f"--config={tmp_path / 'mine.py'}", f"--workdir={tmp_path / 'run'}", *changes)
+    assert run(*shlex.split(done.stdout.rpartition("Try next: jaxgpt")[2])).returncode == 0
+    assert "--experiment" in run("generate", tmp_path / "run").stderr
 
 
 def test_help_needs_no_jax_and_importing_starts_no_back_end():

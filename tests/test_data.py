@@ -68,11 +68,14 @@ def test_every_form_gives_the_same_tokens(tmp_path):
         assert ids_of(corpus_of(tmp_path / name, val_fraction=0).train) == expected, name
 
 
-def test_a_run_folder_inside_the_source_is_not_read(tmp_path):
-    (tmp_path / "run/checkpoints").mkdir(parents=True)
-    for name in ("a.txt", "run/metrics.jsonl", "run/tokenizer.jaxgpt.json", "run/checkpoints/commit_success.txt"):
-        (tmp_path / name).write_text("some text")
-    assert documents_of(corpus_of(tmp_path, val_fraction=0).train) == ["some text"]
+@pytest.mark.parametrize("run", ["run", "."])
+@pytest.mark.parametrize("pattern", ["", "**", "**/*.*"])
+def test_runs_and_exports_inside_the_source_are_not_read(tmp_path, run, pattern):
+    names = [f"{run}/{name}" for name in ("metrics.jsonl", "tokenizer.jaxgpt.json", "checkpoints/1/commit_success.txt")]
+    for name in ("README.md", *names, "out/README.md", "out/model.safetensors"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(name)
+    assert documents_of(corpus_of(tmp_path / pattern, val_fraction=0).train) == ["README.md"]
 
 
 def test_the_locale_plays_no_part(tmp_path):
@@ -143,7 +146,7 @@ def test_any_corpus_gets_both_sides_and_copies_fall_together(sizes_and_copies, s
     held = split.held_out(tokens, tokens, ranks, None)
     assert all(held >= 0) and all(held <= tokens)
     assert min(tokens.sum() / 10, split.DEFAULT_LIMIT) / 3.1 < held.sum() <= split.DEFAULT_LIMIT + 3
-    assert held.sum() <= 0.7 * tokens.sum()
+    assert held.sum() <= 0.2 * tokens.sum()
     assert all(len(set(held[ranks == rank])) == 1 for rank in ranks)
     assert not split.held_out(tokens, tokens, ranks, 0.0).any()
 

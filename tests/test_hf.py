@@ -132,6 +132,7 @@ def test_a_run_exports_with_the_same_logits_and_ids(tmp_path, tied, tokenizer, c
     out = tmp_path / "out"
     out.mkdir()
     assert jaxgpt.export(tmp_path / "run", out) == architecture
+    assert len({path.stat().st_mode for path in out.iterdir()}) == 1
     assert "10 steps" in (out / "README.md").read_text() and str(tmp_path) not in (out / "README.md").read_text()
 
     theirs, ids = transformers.AutoTokenizer.from_pretrained(out), lm.tokenizer.encode(text).tolist()
@@ -205,6 +206,8 @@ def test_a_field_that_is_left_out_has_transformers_default(model_type):
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"rope_scaling": {"type": "yarn", "factor": 4}}, "rope_scaling of rope_type 'yarn'"),
         ({"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.5}}, "partial_rotary_factor=0.5"),
+        ({"rope_scaling": "x"}, "not a JSON object"),
+        ({"vocab_size": None}, "vocab_size=null"),
         ({"hidden_size": "wide"}, "cannot be used"),
         ({"num_hidden_layers": 3}, "lacks 9 tensors.*model.layers.2"),
         ({"num_hidden_layers": 1}, "has 9 tensors that its config has no place for: model.layers.1"),

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import jaxgpt
+from jaxgpt import hardware
 from jaxgpt.config import load_experiment, override
 from jaxgpt.errors import UserError
 from jaxgpt.runs.checkpoints import saved_steps
@@ -111,6 +112,33 @@ def test_a_finished_run_is_left_alone_and_can_be_made_longer(copy, short_text, c
     jaxgpt.train(small_run(short_text, train__steps=13, train__log_every=2), copy)
     assert [line["step"] for line in read_metrics(copy) if "loss" in line] == [*range(1, 11), 12, 13]
     assert read_record(copy).config.train.steps == saved_steps(copy)[-1] == 13
+
+
+def test_a_result_holds_no_validation_loss_of_another_step(short_text, tmp_path):
+    assert stopped_run(small_run(short_text), tmp_path, 7).val_loss is None
+    assert jaxgpt.train(small_run(short_text, train__steps=5), tmp_path).val_loss is None
+
+
+def test_a_run_that_lost_its_checkpoints_keeps_its_metrics(copy, short_text):
+    shutil.rmtree(copy / "checkpoints")
+    untouched = snapshot(copy)
+    with pytest.raises(UserError, match="lost its checkpoints"):
+        jaxgpt.train(small_run(short_text), copy)
+    assert snapshot(copy) == untouched
+
+
+def test_positions_that_were_never_trained_are_read_only_when_asked_for(short_text, tmp_path):
+    lm = jaxgpt.load(jaxgpt.train(small_run(short_text, model__context=64, train__length=16), tmp_path).workdir)
+
+    def results():
+        return lm.generate(["a", "b" * 16], max_new_tokens=40), lm.evaluate("perplexity", short_text)
+
+    before = results()
+    assert len(lm.generate(["a", "b" * 30], max_new_tokens=40)) == 2
+    lm.weights["positions"]["table"] = lm.weights["positions"]["table"].at[16:].set(9.0 * (-1) ** np.arange(24))
+    del lm.__dict__["scorer"]
+    assert results() == before
+    assert lm.evaluate("perplexity", short_text, length=64)["loss"] > before[1]["loss"]
 
 
 def test_another_run_is_refused_a_used_folder(copy, short_text, tmp_path, monkeypatch):
@@ -219,6 +247,8 @@ def test_token_counts_pass_32_bits(copy, short_text):
 
 
 def test_a_batch_left_open_suits_the_data_and_is_kept_on_resume(copy, short_text):
+    with pytest.raises(UserError, match=r"micro_batch=3 does not divide the 8"):
+        plan_job(small_run(short_text, train__batch=None, train__micro_batch=3), copy / "new")
     assert [suitable_batch(tokens // 1024, 1024, 1) for tokens in (10**5, 22 * 10**6, 10**10)] == [8, 32, 512]
     assert [suitable_batch(22_000, 1024, devices) for devices in (3, 8, 256)] == [33, 32, 256]
     assert plan_job(small_run(short_text, train__batch=None), copy).batch == 4
@@ -235,6 +265,13 @@ def test_the_micro_batch_shrinks_until_the_step_fits(text_file, tmp_path, monkey
     monkeypatch.setattr(fit, "memory_bytes", lambda *args: 1000)
     with pytest.raises(UserError, match="micro_batch=1 needs"):
         fit.compile_fitting_step(*job)
+
+
+def test_a_containers_memory_limit_counts(tmp_path, monkeypatch):
+    monkeypatch.setattr(hardware, "_CGROUP_LIMITS", [tmp_path / "none", tmp_path / "max", tmp_path / "set"])
+    (tmp_path / "max").write_text("max\n")
+    (tmp_path / "set").write_text("1000\n")
+    assert hardware.host_memory() == 1000
 
 
 def test_mfu_is_logged_where_the_peak_is_known(short_text, tmp_path, monkeypatch):

@@ -64,6 +64,8 @@ def main(arguments: list[str]) -> int:
 def _read_line(is_person: bool) -> str | None:
     try:
         return input("> " if is_person and sys.stdout.isatty() else "").strip()
+    except UnicodeDecodeError as error:
+        raise UserError(f"The input is not {error.encoding} text. Send it in that encoding.") from None
     except EOFError:
         if is_person:
             log("")

@@ -22,7 +22,9 @@ _OPTIONS = [
     flags.DEFINE_string("field", None, "The field or column that holds the text. Default: text.", FLAGS),
     flags.DEFINE_integer("limit", None, "Score only the first N windows or examples.", flag_values=FLAGS),
     flags.DEFINE_string("split", None, "The side of a prepared folder: val or train. Default: val.", FLAGS),
-    flags.DEFINE_integer("length", None, "Tokens in a window. Default: the model's context.", flag_values=FLAGS),
+    flags.DEFINE_integer(
+        "length", None, "Tokens in a window. Default: the model's context, as trained.", flag_values=FLAGS
+    ),
     flags.DEFINE_integer("stride", None, "Tokens between windows. Default: their length.", flag_values=FLAGS),
     flags.DEFINE_integer("shots", None, "Solved examples to put before each question.", flag_values=FLAGS),
     flags.DEFINE_integer("seed", None, "Chooses the shots. Default: 0.", flag_values=FLAGS),

@@ -11,7 +11,7 @@ from jaxgpt.errors import UserError
 
 FLAGS = new_flags()
 flags.DEFINE_string("out", None, "The folder to make.", FLAGS)
-flags.DEFINE_string("checkpoint", "latest", "Of a run: latest, best or a step.", FLAGS)
+models.define_source_flags(FLAGS)
 flags.DEFINE_string("dtype", "float32", "Of the stored weights: float32 or bfloat16.", FLAGS)
 
 
@@ -22,6 +22,6 @@ def main(arguments: list[str]) -> int:
 
     from jaxgpt.api import export
 
-    architecture = export(name, FLAGS.out, checkpoint=FLAGS.checkpoint, dtype=FLAGS.dtype)
+    architecture = export(models.open_source(name, FLAGS), FLAGS.out, dtype=FLAGS.dtype)
     show(FLAGS, {"out": FLAGS.out, "architecture": architecture}, f"Wrote {FLAGS.out}, a {architecture}.")
     return 0

@@ -16,8 +16,13 @@ if TYPE_CHECKING:
 _AXES = {"data": "score different rows", "fsdp": "share each weight by width", "tensor": "share each layer by heads"}
 
 
-def define_model_flags(values: flags.FlagValues) -> None:
+def define_source_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_string("checkpoint", "latest", "Of a run: latest, best or a step.", values)
+    flags.DEFINE_string("experiment", None, "Of a run with layers of your own: the file that defines them.", values)
+
+
+def define_model_flags(values: flags.FlagValues) -> None:
+    define_source_flags(values)
     flags.DEFINE_string("dtype", None, "float32 or bfloat16. Default: float32 on CPU, else bfloat16.", values)
     for axis, job in _AXES.items():
         flags.DEFINE_integer(f"mesh.{axis}", None, f"Devices that {job}.", lower_bound=1, flag_values=values)
@@ -43,9 +48,12 @@ def one_model(words: list[str], example: str) -> str:
 
 
 def open_source(name: str, values: flags.FlagValues) -> "Source":
+    from jaxgpt.config import load_experiment
     from jaxgpt.loading import named_dtype, open_model
 
     named_dtype(values.dtype)
+    if values.experiment:
+        load_experiment(values.experiment)
     return open_model(name, values.checkpoint)
 
 

@@ -7,12 +7,11 @@ A SOURCE is a text, JSON Lines or Parquet file, a folder of them, or a glob.
 Training does this by itself on first use, and caches the result.
 """
 
-from pathlib import Path
-
 from absl import flags
 
 from jaxgpt.cli.arguments import new_flags, parse, show
 from jaxgpt.errors import UserError
+from jaxgpt.files import local_folder
 
 FLAGS = new_flags()
 flags.DEFINE_string("out", None, "The folder to make.", FLAGS)
@@ -28,7 +27,7 @@ def main(arguments: list[str]) -> int:
 
     from jaxgpt.data.prepare import prepare_sources
 
-    out = Path(FLAGS.out).expanduser()
+    out = local_folder(FLAGS.out)
     prepared = prepare_sources(sources, out, FLAGS.tokenizer, FLAGS.field, FLAGS.val_fraction)
     train, val = len(prepared.train), len(prepared.val)
     document = {"documents": prepared.documents, "tokens": train + val, "train_tokens": train, "val_tokens": val}

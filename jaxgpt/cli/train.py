@@ -37,7 +37,8 @@ def main(arguments: list[str]) -> int:
     if not FLAGS.config:
         raise UserError("Name an experiment, as in: jaxgpt --config=tiny. See jaxgpt --help.")
 
-    from jaxgpt.config import load_experiment, override
+    from jaxgpt.config import load_experiment, override, to_dict
+    from jaxgpt.config.codec import flatten
 
     config = override(load_experiment(FLAGS.config), overrides)
 
@@ -58,7 +59,9 @@ def main(arguments: list[str]) -> int:
     validation = "" if result.val_loss is None else f", validation loss {result.val_loss:.4f}"
     program = os.environ.get("JAXGPT_COMMAND", "jaxgpt")  # launch/run.sh sets it, since `jaxgpt` is then not on PATH
     prompt = result.opening.strip().partition("\n")[0]
-    command = f"{shlex.join([program, 'generate', str(result.workdir)])} --prompt={shlex.quote(prompt)}"
+    has_own_layers = any(name.endswith("module") for name in flatten(to_dict(config.model)))
+    words = [program, "generate", str(result.workdir), *[f"--experiment={FLAGS.config}"] * has_own_layers]
+    command = f"{shlex.join(words)} --prompt={shlex.quote(prompt)}"
     summary = f"Finished at step {result.step:,}{validation}. Plot: {result.workdir / PLOT}\nTry next: {command}"
     show(FLAGS, document | {"finished": True, "sample": sample}, f"\n{sample}\n\n{summary}")
     return 0

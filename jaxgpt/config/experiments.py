@@ -1,6 +1,7 @@
 """Experiment files: Python whose `get_config()` returns a Config."""
 
 import runpy
+import sys
 import traceback
 from pathlib import Path
 
@@ -21,6 +22,10 @@ def load_experiment(name: str) -> Config:
     path = shipped.get(name, Path(name).expanduser())
     if not path.is_file():
         raise UserError(f"No experiment file or shipped experiment is named {name}. {suggest(path.stem, shipped)}")
+    if path.suffix == ".json":
+        raise UserError(f"{path} is not an experiment, which is a Python file. To resume a run, repeat its command.")
+    if str(path.parent.resolve()) not in sys.path and path not in shipped.values():
+        sys.path.append(str(path.parent.resolve()))  # so that it can import the files beside it
     try:
         config = runpy.run_path(str(path), run_name=path.stem).get("get_config", lambda: None)()
     except Exception as error:

@@ -66,7 +66,9 @@ def any_kind_of(family: type[Variant]) -> PlainValidator:
         fields = dict(stored)
         kind, module = fields.pop("kind"), fields.pop("module", None)
         if kind not in family.kinds:
-            way_out = f"Import {module}, which defines it, first." if module else suggest(kind, family.kinds)
+            way_out = (
+                f"Import {module} first, or give its file as --experiment." if module else suggest(kind, family.kinds)
+            )
             raise UserError(f"No {family.__name__} is registered as {kind!r}. {way_out}")
         return adapter(family.kinds[kind]).validate_python(fields)
 

@@ -53,6 +53,8 @@ def open_corpus(data: Data, length: int, drafts: contextlib.ExitStack) -> Corpus
             raise UserError(f"{source} was split when it was prepared. Leave out data.val_fraction, or prepare again.")
         train, val = prepared.train, prepared.val
     else:
+        if data.val_fraction:
+            log("data.val_fraction has no effect beside a data.val_source.", "yellow")
         _warn_of_overlap(source, val_source)
         val, train = tokens(val_source, 0.0).whole, tokens(source, 0.0).whole  # the small one first, for its errors
     if len(train) <= length:

@@ -1,9 +1,11 @@
 """Finds the files of a source and reads documents from them: text, JSON Lines and Parquet."""
 
 import contextlib
+import functools
 import glob
 import io
 import json
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,6 +22,11 @@ Document = Iterable[str]  # its text in blocks, since a file may be larger than 
 CODECS = {".gz": "gzip", ".zst": "zstd", ".bz2": "bz2"}
 _RECORDS = (".jsonl", ".ndjson", ".json", ".parquet")
 IN_FOLDERS = (".txt", ".text", ".md", ".rst", ".jsonl", ".ndjson", ".parquet")
+# What runs, prepared folders and exports hold, and the files that mark such a folder.
+_OUTPUTS = [
+    (r"checkpoints|metrics\.jsonl|loss\.png|events\.out\..*|(config|token.*)\.json|(train|val)\.bin", [FILE_NAME]),
+    (r"README\.md|.*\.(json|jinja|safetensors)", ["model.safetensors", "model.safetensors.index.json"]),
+]
 
 
 class Record(NamedTuple):
@@ -45,6 +52,7 @@ def find_files(source: str) -> list[Path]:
     if not source or not found:
         raise UserError(f"Nothing matches {source!r}. Give a file, a folder or a quoted glob.")
     files = [file for match in found for file in (_in_folder(match) if match.is_dir() else [match])]
+    files = files if path.is_file() else _without_outputs(files)
     if not files:
         raise UserError(f"{source} holds no {', '.join(IN_FOLDERS)} files. Name others with a glob, as in 'src/*.py'.")
     for file in files:
@@ -76,13 +84,26 @@ def _suffix(path: Path) -> str:
 
 def _in_folder(folder: Path) -> list[Path]:
     names = sorted(glob.glob("**", root_dir=folder, recursive=True))  # which leaves out hidden files
-    paths = [folder / name for name in names]
-    ours = {path.parent for path in paths if path.name == FILE_NAME}  # a run's metrics.jsonl is not text to learn
-    files = [path for path in paths if not path.is_dir() and ours.isdisjoint(path.parents)]
+    files = _without_outputs([folder / name for name in names if not (folder / name).is_dir()])
     taken = [file for file in files if _suffix(file) in IN_FOLDERS]
     if taken and (left := sorted(set(files) - set(taken))):
         log(f"Leaving out {plural(len(left), 'file')} of other kinds, such as {left[0]}.")
     return taken
+
+
+def _without_outputs(files: list[Path]) -> list[Path]:
+    """Otherwise a run or an export inside the source would change the data that the next start finds."""
+
+    @functools.cache
+    def is_output(path: Path) -> bool:
+        if path.parent == path:
+            return False
+        for names, marks in _OUTPUTS:
+            if re.fullmatch(names, path.name) and any((path.parent / mark).exists() for mark in marks):
+                return True
+        return is_output(path.parent)
+
+    return [file for file in files if not is_output(file)]
 
 
 @contextlib.contextmanager

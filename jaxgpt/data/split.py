@@ -16,7 +16,7 @@ def held_out(tokens: np.ndarray, characters: np.ndarray, ranks: np.ndarray, frac
     fraction, limit = (DEFAULT_FRACTION, DEFAULT_LIMIT) if fraction is None else (fraction, np.inf)
     held = np.where(characters >= LONG, np.round(tokens * fraction), tokens * (ranks < fraction)).astype(np.int64)
     total, share = tokens.sum(), tokens.sum() * fraction
-    if held.sum() < min(share, limit) / 3 or total - held.sum() < (total - share) / 3:
+    if not min(share, limit) / 3 <= held.sum() <= 2 * share or total - held.sum() < (total - share) / 3:
         return _lowest(tokens, ranks, round(min(share, limit)))
     return _lowest(held, ranks, int(limit)) if held.sum() > limit else held
 

@@ -59,7 +59,7 @@ class Perplexity:
             raise UserError(f"{self.data} is not a prepared folder, so it has no sides: it is scored whole.")
         else:
             files = find_files(self.data)
-            self._total = sum(len(block.encode()) for block in texts(files, self.field))
+            self._total = sum(map(self._checked_size, files))
             self._documents = (self.tokenizer.encode_blocks(d) for f in files for d in read_documents(f, self.field))
         self._requests: Iterator[Request] = (
             request for blocks in self._documents for request in windows(blocks, self._length, self._stride)
@@ -67,6 +67,17 @@ class Perplexity:
         if (first := next(self._requests, None)) is None:
             raise UserError(f"{self.data} has nothing to score: that takes a document of two tokens or more.")
         self._requests = itertools.islice(itertools.chain([first], self._requests), self.limit)
+
+    def _checked_size(self, file: Path) -> int:
+        size, used = 0, set[str]()
+        for block in texts([file], self.field):
+            size += len(block.encode())
+            used.update(block)
+        try:
+            self.tokenizer.encode("".join(sorted(used)))
+        except UserError as error:
+            raise UserError(f"{file}: {error}") from None
+        return size
 
     def _open_side(self, folder: Path) -> None:
         """A side is one stream with its end-of-text marks, as training's validation reads it."""

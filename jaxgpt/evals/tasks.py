@@ -23,4 +23,5 @@ def open_task(name: str, data: str | os.PathLike, model: Source, **options: Any)
         raise UserError(f"The {name} task takes no {option}. It takes {', '.join(known)}.")
     if options.get("limit", 1) < 1:
         raise UserError(f"limit cannot be {options['limit']}. Give 1 or more.")
-    return TASKS[name](os.fspath(data), model.text_tokenizer(), model.config.context, **options)
+    context = model.config.context if "length" in options else model.window
+    return TASKS[name](os.fspath(data), model.text_tokenizer(), context, **options)

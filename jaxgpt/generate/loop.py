@@ -19,26 +19,30 @@ def fill(
     decoder: Decoder,
     weights: Tree,
     options: Options,
+    window: int,
 ) -> Iterator[None]:
     """Continues prompts of 1 to `context` ids until every row has ended, and yields after each chunk of tokens.
 
-    A row that fills the context goes on from its latest half.
+    A row that fills the `window`, or the context if its prompt is longer than that, goes on from its latest half.
     """
     context = decoder.model.config.context
     windows, streams = [list(prompt) for prompt in prompts], _streams(prompts, int(options.seed))
+    limits = [window if len(prompt) <= window else context for prompt in prompts]
 
     def has_room(i: int) -> bool:
-        return rows[i].finish_reason is None and len(windows[i]) <= context
+        return rows[i].finish_reason is None and len(windows[i]) <= limits[i]
 
     while any(row.finish_reason is None for row in rows):
-        windows = [window[-max(1, context // 2) :] if len(window) > context else window for window in windows]
+        windows = [
+            ids[-max(1, most // 2) :] if len(ids) > most else ids for ids, most in zip(windows, limits, strict=True)
+        ]
         order = np.resize(range(len(rows)), len(rows) + -len(rows) % decoder.mesh.shape["fsdp"])  # to fit the mesh
         lengths_B = np.array([len(windows[i]) for i in order], np.int32)
         drawn_B = np.array([len(rows[i].tokens) for i in order], np.int32)
-        tokens_BT = np.zeros((len(order), bucket(int(lengths_B.max()), context)), np.int32)
+        tokens_BT = np.zeros((len(order), bucket(int(lengths_B.max()), max(limits))), np.int32)
         for padded, i in zip(tokens_BT, order, strict=True):
             padded[: len(windows[i])] = windows[i]
-        slots = bucket(int((lengths_B - drawn_B).max()) + int(options.max_new_tokens), context)
+        slots = bucket(int((lengths_B - drawn_B).max()) + int(options.max_new_tokens), max(limits))
         carry = decoder.prefill(weights, tokens_BT, lengths_B, np.stack(streams)[order], drawn_B, slots)
 
         while any(map(has_room, range(len(rows)))):

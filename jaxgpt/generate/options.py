@@ -2,10 +2,11 @@
 
 import dataclasses
 import math
+import numbers
 from collections.abc import Sequence
 from typing import Any
 
-from jaxgpt.errors import UserError
+from jaxgpt.errors import UserError, suggest
 
 
 def _option(default: Any, help: str) -> Any:
@@ -25,6 +26,9 @@ class Options:
     cache: bool = _option(True, "Read the whole text again for each token, to see what the KV cache saves.")
 
     def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if name != "stop" and not isinstance(value, numbers.Real) and (name, value) != ("top_k", None):
+                raise UserError(f"{name} cannot be {value!r}. Give a number, or leave it out.")
         for name, is_good, way_out in (
             ("max_new_tokens", self.max_new_tokens >= 0 and self.max_new_tokens % 1 == 0, "a whole number from 0 on"),
             ("temperature", 0 <= self.temperature < math.inf, "0 for greedy, or more for variety"),
@@ -32,11 +36,20 @@ class Options:
             ("top_p", 0 < self.top_p <= 1, "more than 0 and at most 1"),
             ("min_p", 0 <= self.min_p <= 1, "a number from 0 to 1"),
             ("repetition_penalty", 0 < self.repetition_penalty < math.inf, "1 for none, or more"),
-            ("stop", all(self.stop_strings), "text that is not empty"),
+            ("stop", all(text and isinstance(text, str) for text in self.stop_strings), "text that is not empty"),
         ):
             if not is_good:
                 raise UserError(f"{name} cannot be {getattr(self, name)!r}. Give {way_out}.")
 
     @property
-    def stop_strings(self) -> list[str]:
-        return [self.stop] if isinstance(self.stop, str) else list(self.stop or [])
+    def stop_strings(self) -> list[Any]:
+        return (
+            list(self.stop) if isinstance(self.stop, list | tuple | set) else [] if self.stop is None else [self.stop]
+        )
+
+
+def read_options(options: dict[str, Any]) -> Options:
+    known = [field.name for field in dataclasses.fields(Options)]
+    for name in options.keys() - known:
+        raise UserError(f"There is no option {name}. {suggest(name, known)}")
+    return Options(**options)

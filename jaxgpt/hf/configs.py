@@ -30,6 +30,8 @@ def read_config(fields: dict[str, Any], name: str) -> tuple[Family, Model]:
     changes: dict[str, Any] = {}
     for key, (options, default) in family.fields.items():
         value = stored.get(key, default)
+        if value is None and options == "vocab":
+            raise UserError(f"The config of {name} has {key}=null. Give the number of ids.")
         if key in VALUES and (value := VALUES[key].get(str(value))) is None:
             raise UserError(f"The config of {name} has {key}={stored[key]!r}; jaxgpt has {', '.join(VALUES[key])}.")
         changes |= {f"model.{option}": value for option in options.split()}
@@ -85,6 +87,8 @@ def _fields(ours: dict[str, Any], family: Family) -> dict[str, Any]:
 def _with_flat_rope(fields: dict[str, Any], name: str) -> dict[str, Any]:
     """transformers 5 saves `rope_parameters`; older files have `rope_theta` and `rope_scaling`."""
     older, newer = fields.pop("rope_scaling", None), fields.pop("rope_parameters", None)
+    if not isinstance(older or newer or {}, dict):
+        raise UserError(f"The config of {name} has RoPE settings of {older or newer!r}, which is not a JSON object.")
     rope = dict(older or newer or {})
     kind = rope.pop("rope_type", rope.pop("type", "default"))
     if kind not in ("default", "llama3"):

@@ -104,6 +104,7 @@ def write_weights(folder: Path, family: Family, specs: Tree, weights: Tree, dtyp
     for number, names in enumerate(groups, 1):
         file = SINGLE if len(groups) == 1 else f"model-{number:05}-of-{len(groups):05}.safetensors"
         safetensors.numpy.save_file({name: joined(table[name]) for name in names}, folder / file, {"format": "pt"})
+        (folder / file).chmod(folder.stat().st_mode & 0o666)  # safetensors makes it private, whatever the umask
         places |= dict.fromkeys(names, file)
     if len(groups) > 1:
         index = {"metadata": {"total_size": sum(map(size, table))}, "weight_map": places}
@@ -135,8 +136,8 @@ def _stored_tensors(files: ModelFiles, family: Family) -> dict[str, _Stored]:
         paths = [single]
     else:
         raise UserError(
-            f"{files.name} has no {SINGLE}. Pickled weights such as pytorch_model.bin can run code and are never "
-            "opened: convert them to safetensors."
+            f"{files.name} has no {SINGLE}. Download or copy the whole model again.\n"
+            "If it has only pickles such as pytorch_model.bin, convert them: they can run code, and are never opened."
         )
     stored = {}
     for path in paths:

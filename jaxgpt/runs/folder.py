@@ -34,7 +34,8 @@ class Record:
     digests: dict[str, str]
 
 
-def read_record(folder: Path) -> Record:
+def read_record(folder: Path, leaving_out: str = "") -> Record:
+    """The section named by `leaving_out` takes its defaults, so that its variant need not be registered."""
     path = folder / CONFIG
     if not path.is_file():
         raise UserError(f"{folder} is not a run folder: it has no {CONFIG}. Give the --workdir of a training run.")
@@ -43,6 +44,7 @@ def read_record(folder: Path) -> Record:
         if fields.pop("format_version") > FORMAT_VERSION:
             raise UserError(f"{folder} was written by a newer jaxgpt. Upgrade to open it.")
         digests = fields.pop("digests")
+        fields.pop(leaving_out, None)
     except (ValueError, KeyError, TypeError, AttributeError):
         raise UserError(f"{path} is damaged, or is not from a jaxgpt run. Give another folder.") from None
     return Record(from_dict(fields), digests)
@@ -51,7 +53,10 @@ def read_record(folder: Path) -> Record:
 def earlier_record(folder: Path) -> Record | None:
     """The record of the run that `folder` holds, or None if a new run may start there."""
     if (folder / CONFIG).exists():
-        return read_record(folder)
+        record = read_record(folder)
+        if (folder / METRICS).exists() and not (folder / CHECKPOINTS).is_dir():
+            raise UserError(f"{folder} has lost its {CHECKPOINTS} folder. Put it back, or choose another --workdir.")
+        return record
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if not existing.is_dir() or not os.access(existing, os.W_OK):
         raise UserError(f"{existing} is not a folder that you can write to. Choose another --workdir.")
@@ -95,3 +100,4 @@ def write_record(folder: Path, record: Record, tokenizer: tokenizers.OwnTokenize
     fields = {"format_version": FORMAT_VERSION, **to_dict(record.config), "digests": record.digests}
     write_whole(folder / tokenizers.FILE_NAME, tokenizer.to_json())
     write_whole(folder / CONFIG, json.dumps(fields, indent=2) + "\n")
+    (folder / CHECKPOINTS).mkdir(exist_ok=True)

@@ -18,9 +18,9 @@ def read_metrics(folder: Path) -> list[Line]:
     # What follows the last newline is nothing, or a line torn by a crash.
     lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
     try:
-        return [json.loads(line) for line in lines if line.strip()]
-    except ValueError as error:
-        raise UserError(f"{path} has a line that is not JSON ({error}). Mend or remove that line.") from None
+        return [line | {"step": int(line["step"])} for line in map(json.loads, filter(bytes.strip, lines))]
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{path} has a line that is not JSON with a step ({error}). Mend or remove it.") from None
 
 
 def series(lines: Iterable[Line], name: str) -> dict[int, float]:

@@ -100,7 +100,8 @@ def _resolved(config: Config, corpus: Corpus, mesh: jax.sharding.Mesh, length: i
             f"model.vocab={vocab:,} is less than the {tokenizer.size:,} tokens of {tokenizer.name}. Leave it out."
         )
     windows = count_windows(corpus.train, length)
-    batch = train.batch or suitable_batch(windows, length, batch_shards(mesh) * (train.micro_batch or 1))
+    batch = train.batch or suitable_batch(windows, length, batch_shards(mesh))
+    _check_batch(batch, train.micro_batch, batch_shards(mesh))
     return override(
         config,
         {
@@ -124,7 +125,7 @@ def _check_batch(batch: int, micro_batch: int | None, shards: int) -> None:
     if batch % shards:
         raise UserError(
             f"train.batch={batch} does not divide over {shards} devices (mesh.data × mesh.fsdp); "
-            f"try {max(1, round(batch / shards)) * shards}."
+            f"try {max(1, round(batch / shards)) * shards} in a new run, or mesh.data={math.gcd(batch, shards)} alone."
         )
     if micro_batch and batch // shards % micro_batch:
         raise UserError(

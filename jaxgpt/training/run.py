@@ -6,9 +6,10 @@ import os
 from pathlib import Path
 
 from jaxgpt.caches import keep_compiled_programs
-from jaxgpt.config import Config, override
+from jaxgpt.config import Config, load_experiment, override
 from jaxgpt.console import console, log, plural
 from jaxgpt.errors import UserError
+from jaxgpt.files import local_folder
 from jaxgpt.optim.step import State
 from jaxgpt.runs.checkpoints import restore, saved_steps
 from jaxgpt.runs.folder import PLOT, Record, earlier_record, locked, write_record
@@ -26,15 +27,16 @@ class Result:
     workdir: Path
     step: int
     loss: float | None  # the last that was logged
-    val_loss: float | None
+    val_loss: float | None  # if this step was evaluated
     peak_memory: int | None  # bytes on the first device, where it keeps count
     stopped_by: int | None  # the signal that ended the run before its last step, if one did
     opening: str  # the first words of the validation text: a prompt that suits the model
 
 
-def train(config: Config, workdir: str | os.PathLike) -> Result:
-    """Trains in `workdir`, going on from its latest checkpoint if it has one."""
-    job = plan_job(config, Path(workdir).expanduser())
+def train(config: Config | str | os.PathLike, workdir: str | os.PathLike) -> Result:
+    """Trains a config, or the experiment of that name, in `workdir`. It goes on from the latest checkpoint there."""
+    config = config if isinstance(config, Config) else load_experiment(os.fspath(config))
+    job = plan_job(config, local_folder(workdir))
     keep_compiled_programs()
     with contextlib.ExitStack() as resources:
         if job.earlier:
@@ -42,7 +44,8 @@ def train(config: Config, workdir: str | os.PathLike) -> Result:
         step = max(saved_steps(job.folder), default=0)
         validated = not len(job.corpus.val) or step in series(read_metrics(job.folder), "val_loss")
         if step > job.steps or (step == job.steps and validated):
-            log(f"{job.folder} is finished, at step {step:,}. To train it further, raise --config.train.steps.")
+            past = f", past train.steps={job.steps}" * (step > job.steps)
+            log(f"{job.folder} is finished, at step {step:,}{past}. To train it further, raise --config.train.steps.")
             if not (job.folder / PLOT).exists():
                 plot_loss(job.folder)
             return _result(job, step, None)
@@ -79,7 +82,7 @@ def _start(job: Job, step: int, resources: contextlib.ExitStack) -> Loop:
 
 def _result(job: Job, step: int, stopped_by: int | None) -> Result:
     lines = read_metrics(job.folder)
-    loss, val_loss = (next(reversed(series(lines, name).values()), None) for name in ("loss", "val_loss"))
+    loss, val_loss = next(reversed(series(lines, "loss").values()), None), series(lines, "val_loss").get(step)
     corpus = job.corpus
     ids = (corpus.val if len(corpus.val) else corpus.train).read(0, min(8, job.length // 2))
     peak_memory = (job.device.memory_stats() or {}).get("peak_bytes_in_use")

@@ -42,7 +42,14 @@ def first_screen(job: Job, start: int) -> None:
     row("Steps", f"{job.steps:,} of {job.batch} × {job.length} tokens: {passes:.3g} passes over the data")
     row("Schedule", f"{optimizer.kind}, up to {optimizer.lr:g} at step {warmup_steps(optimizer, job.steps):,}, "
         f"then a cosine to {optimizer.lr * optimizer.floor:g}")  # fmt: skip
-    row("Folder", f"{job.folder}" + (f", resuming from step {start:,}" if start else ""))
+    resuming = (
+        f", resuming from step {start:,}"
+        if start
+        else ", which has no checkpoint: starting again"
+        if job.earlier
+        else ""
+    )
+    row("Folder", f"{job.folder}" + resuming)
 
     on_cpu = job.device.platform == "cpu"
     speed = cores() * CPU_CORE_FLOPS if on_cpu else 0.5 * mesh.size * (peak_flops(job.device) or math.inf)
