@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from jaxgpt.config import Config, Model
+from jaxgpt.config import Config, Transformer
 
 ACTIVATIONS = {
     "gelu": functional.gelu,
@@ -21,7 +21,7 @@ ACTIVATIONS = {
 
 
 class Block(nn.Module):
-    def __init__(self, config: Model) -> None:
+    def __init__(self, config: Transformer) -> None:
         super().__init__()
         width, hidden = config.width, config.mlp.width or 4 * config.width
         self.heads, self.activation = config.heads, ACTIVATIONS[config.mlp.activation]
@@ -38,7 +38,7 @@ class Block(nn.Module):
 
 
 class Gpt(nn.Module):
-    def __init__(self, config: Model, vocab: int) -> None:
+    def __init__(self, config: Transformer, vocab: int) -> None:
         super().__init__()
         self.tokens, self.positions = nn.Embedding(vocab, config.width), nn.Embedding(config.context, config.width)
         self.blocks = nn.Sequential(*(Block(config) for _ in range(config.layers)))

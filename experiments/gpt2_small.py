@@ -3,13 +3,8 @@
 The batch is left to suit the data: from 262M tokens on it is the recipe's 512 × 1024, and on less it is smaller.
 """
 
-from jaxgpt.config import AdamW, Config, Data, Mlp, Model, Train
+from jaxgpt.config import Config, presets
 
 
 def get_config() -> Config:
-    return Config(
-        model=Model(layers=12, width=768, heads=12, context=1024, mlp=Mlp(activation="gelu_tanh")),
-        data=Data(tokenizer="gpt2"),
-        train=Train(epochs=1),
-        optimizer=AdamW(lr=6e-4, warmup=700 / 19_560, floor=0.0, beta1=0.9, beta2=0.95, weight_decay=0.1, clip=1.0),
-    )
+    return presets.gpt2("small")

@@ -1,11 +1,11 @@
 """GPT-2 small's size and recipe in the Llama layout: RoPE, RMSNorm, no biases, grouped queries and SwiGLU."""
 
-from jaxgpt.config import AdamW, Config, Data, Model, MultiHead, RmsNorm, Rotary, SwiGlu, Train
+from jaxgpt.config import AdamW, Config, Data, MultiHead, RmsNorm, Rotary, SwiGlu, Train, Transformer
 
 
 def get_config() -> Config:
     return Config(
-        model=Model(
+        model=Transformer(
             layers=12,
             width=768,
             heads=12,

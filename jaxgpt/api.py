@@ -16,6 +16,7 @@ from jaxgpt.console import log
 from jaxgpt.errors import UserError
 from jaxgpt.evals.scoring import Scorer, pair_request
 from jaxgpt.evals.tasks import open_task
+from jaxgpt.explain.steps import Explanation, check_size, follow
 from jaxgpt.files import check_unused, local_folder
 from jaxgpt.generate.decoding import Decoder
 from jaxgpt.generate.loop import fill
@@ -24,8 +25,8 @@ from jaxgpt.generate.text import Continuation
 from jaxgpt.hf.chat import Message, chat_tokenizer, encode_chat
 from jaxgpt.hf.export import write_model
 from jaxgpt.loading import Source, load_weights, named_dtype, open_model
-from jaxgpt.model import Transformer
-from jaxgpt.sharding import Tree, bucket
+from jaxgpt.model import Network
+from jaxgpt.sharding import Tree, bucket, row_shards
 from jaxgpt.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int]
@@ -43,7 +44,7 @@ class LanguageModel:
     """The keyword options of `generate`, `stream` and `chat` are the fields of `jaxgpt.generate.options.Options`."""
 
     source: Source
-    model: Transformer
+    model: Network
     weights: Tree  # on one replica of the mesh
     mesh: jax.sharding.Mesh
 
@@ -82,7 +83,7 @@ class LanguageModel:
             raise UserError("logits takes rows of ids, all of one length, such as [[15496, 995]].")
         ids_BT = np.array([self.source.prompt_ids(row) for row in tokens], np.int32)
         B, T = ids_BT.shape
-        padded_BT = np.pad(ids_BT, [(0, -B % self.mesh.shape["fsdp"]), (0, bucket(T, self.model.config.context) - T)])
+        padded_BT = np.pad(ids_BT, [(0, -B % row_shards(self.mesh)), (0, bucket(T, self.model.config.context) - T)])
         return np.asarray(_logits(self.model, self._replica, self.weights, padded_BT))[:B, :T]
 
     def score(self, pairs: Iterable[tuple[str, str]]) -> list[float]:
@@ -97,6 +98,11 @@ class LanguageModel:
         """What `jaxgpt eval --json` prints. The options are its flags."""
         return open_task(task, data, self.source, **options).run(self.scorer)
 
+    def explain(self, prompt: str) -> Explanation:
+        """Every step of the forward pass, with its values. `.by_layer("attention")` gives the maps."""
+        check_size(self.model.config, len(ids := self.source.prompt_ids(prompt)))
+        return follow(self.model, self.weights, self._replica, self.tokenizer, prompt, ids)
+
     @functools.cached_property
     def scorer(self) -> Scorer:
         """Scoring uses every replica of the mesh, so the weights are copied to the others when it is first needed."""
@@ -105,17 +111,19 @@ class LanguageModel:
 
     @property
     def _replica(self) -> jax.sharding.AbstractMesh:
-        return self.weights["tokens"].sharding.mesh.abstract_mesh
+        return jax.tree.leaves(self.weights)[0].sharding.mesh.abstract_mesh
 
     def _start(self, prompts: Sequence[Prompt], options: Options) -> tuple[list[Continuation], Iterator[None]]:
         ids = [self.source.prompt_ids(prompt) for prompt in prompts]
-        rows = [Continuation(self.tokenizer, options.max_new_tokens, options.stop_strings) for _ in ids]
+        # Where a word's last token holds the space after it, the prompt's text lacks one that the model has read.
+        gaps = [self.tokenizer.ends_words and isinstance(p, str) and bool(p[-1:].strip()) for p in prompts]
+        rows = [Continuation(self.tokenizer, options.max_new_tokens, options.stop_strings, " " * gap) for gap in gaps]
         decoder = Decoder(self.model, self._replica, self.tokenizer.size, options.cache)
         return rows, fill(rows, ids, decoder, self.weights, options, self.source.window)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _logits(model: Transformer, mesh: jax.sharding.AbstractMesh, weights: Tree, tokens_BT: jax.Array) -> jax.Array:
+def _logits(model: Network, mesh: jax.sharding.AbstractMesh, weights: Tree, tokens_BT: jax.Array) -> jax.Array:
     with jax.sharding.use_abstract_mesh(mesh):
         hidden_BTD, _, _ = model.apply({"params": weights}, tokens_BT)
         return model.apply({"params": weights}, hidden_BTD, method="logits")

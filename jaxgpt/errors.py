@@ -1,6 +1,7 @@
 """The error that a user can put right."""
 
 import difflib
+import math
 from collections.abc import Iterable
 
 
@@ -22,7 +23,8 @@ def summary(error: BaseException) -> str:
 
 
 def divisors(number: int) -> list[int]:
-    return [d for d in range(1, number + 1) if number % d == 0]
+    small = [d for d in range(1, math.isqrt(number) + 1) if number % d == 0]
+    return sorted({*small, *(number // d for d in small)})
 
 
 def nearest_divisors(number: int, wish: int) -> str:

@@ -1,6 +1,7 @@
 """Writing files and folders that are either whole or absent."""
 
 import contextlib
+import json
 import os
 import re
 import shutil
@@ -15,6 +16,11 @@ def local_folder(name: str | os.PathLike) -> Path:
     if re.match(r"\w+://", os.fspath(name)):
         raise UserError(f"{name} is not a local folder, and jaxgpt writes to no other kind. Give a path.")
     return Path(name).expanduser()
+
+
+def json_text(document: object) -> str:
+    """Strict JSON has no word for infinity, which a model with no smoothing scores, but readers take 1e999 for it."""
+    return re.sub(r'("(?:[^"\\]+|\\.)*+")|Infinity', lambda match: match[1] or "1e999", json.dumps(document))
 
 
 def write_whole(path: Path, text: str) -> None:

@@ -2,21 +2,63 @@
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
+from jaxgpt.errors import UserError, divisors, suggest
+
 Device = Any  # jax.Device, which type checkers cannot read
 
+ROOM = 0.95  # the share of its memory that a step may take, by the compiler's figure
+CPU_SHARE = 0.8  # of the host's memory
 _CGROUP_LIMITS = [Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")]
 
-# Dense bf16 TFLOP/s from the makers' data sheets. The first name found in a device's kind counts.
-_PEAK_TFLOPS = {
-    "H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "GB200": 2500, "B200": 2250,
-    "A100": 312, "L40S": 362, "L40": 181, "L4": 121, "RTX 4090": 165, "RTX 3090": 71,
-    "TPU v4": 275, "TPU v5 lite": 197, "TPU v5e": 197, "TPU v5p": 459, "TPU v5": 459,
-    "TPU v6 lite": 918, "TPU v6e": 918,
-}  # fmt: skip
+# From the makers' data sheets: dense bf16 TFLOP/s, the memory in GiB, and NVIDIA's compute capability.
+# The first name found in a device's kind counts. One with a short name can be planned for.
+_CHIPS = [
+    (None, "H100 PCIe", 756, 80, "9.0"), (None, "H100 NVL", 835, 94, "9.0"), (None, "H200 NVL", 835, 140, "9.0"),
+    ("h100", "H100", 989, 80, "9.0"), ("h200", "H200", 989, 140, "9.0"),
+    (None, "GB200", 2500, 185, "10.0"), ("b200", "B200", 2250, 179, "10.0"),
+    ("a100", "A100", 312, 80, "8.0"), ("a100-40", "A100", 312, 40, "8.0"),
+    ("l40s", "L40S", 362, 45, "8.9"), (None, "L40", 181, 45, "8.9"), ("l4", "L4", 121, 22, "8.9"),
+    ("rtx4090", "RTX 4090", 165, 24, "8.9"), ("rtx3090", "RTX 3090", 71, 24, "8.6"),
+    ("v4", "TPU v4", 275, 32, None), (None, "TPU v5 lite", 197, 16, None), ("v5e", "TPU v5e", 197, 16, None),
+    ("v5p", "TPU v5p", 459, 95, None), (None, "TPU v5", 459, 95, None),
+    (None, "TPU v6 lite", 918, 32, None), ("v6e", "TPU v6e", 918, 32, None),
+]  # fmt: skip
+
+
+class Chip(NamedTuple):
+    """A kind of device that need not be here."""
+
+    name: str
+    platform: str
+    compute_capability: str | None
+    flops: float  # 0 if not known
+    memory: float  # the bytes that JAX would take
+
+
+def named_devices(words: str) -> tuple[Chip, int | None]:
+    """From "h100:8", or "h100" with no count."""
+    name, colon, count = words.lower().partition(":")
+    if colon and not (count.isdecimal() and 0 < int(count) <= 2**16):
+        raise UserError(f"devices cannot be {words!r}. Give a kind and a count from 1 to 65,536, as in h100:8.")
+    share = float(os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION", 0.75))
+    chips = {"cpu": Chip("cpu", "cpu", None, 0, CPU_SHARE * host_memory() / int(count or 1))} | {
+        short: Chip(short, "gpu" if nvidia else "tpu", nvidia, tflops * 1e12, gib * 2**30 * (share if nvidia else 1))
+        for short, _, tflops, gib, nvidia in _CHIPS
+        if short
+    }
+    if (name := name.removeprefix("tpu").lstrip("-_ ")) not in chips:
+        raise UserError(f"There is no device {words.partition(':')[0]!r}. {suggest(name, chips)}")
+    return chips[name], int(count) if colon else 1 if name == "cpu" else None
+
+
+def micro_batches(rows: int, length: int, platform: str) -> list[int]:
+    """The sizes worth trying for a device's `rows`. Past so many tokens a pass, it gains no speed."""
+    enough = 2048 if platform == "cpu" else 65_536
+    return [n for n in divisors(rows) if n == 1 or n * length <= enough]
 
 
 def cores() -> int:
@@ -28,14 +70,14 @@ def peak_flops(device: Device) -> float | None:
     kind = f" {device.device_kind.replace('-', ' ')} "
     if " Laptop " in kind:  # shares a desktop card's name and not its speed
         return None
-    return next((tflops * 1e12 for name, tflops in _PEAK_TFLOPS.items() if f" {name} " in kind), None)
+    return next((tflops * 1e12 for _, name, tflops, _, _ in _CHIPS if f" {name} " in kind), None)
 
 
 def memory_bytes(mesh: Any) -> int:
-    """The memory that one device of a mesh may fill. CPU devices share the host's, less a fifth."""
+    """The memory that one device of a mesh may fill. CPU devices share the host's."""
     if limit := (mesh.local_devices[0].memory_stats() or {}).get("bytes_limit"):
         return int(limit)
-    return int(0.8 * host_memory() / len(mesh.local_devices))
+    return int(CPU_SHARE * host_memory() / len(mesh.local_devices))
 
 
 def host_memory() -> int:

@@ -10,19 +10,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgpt.config import Mesh, Model
+from jaxgpt.config import Config, Mesh, Model, Ngram
+from jaxgpt.data.corpus import tokenizer_of
 from jaxgpt.errors import UserError, divisors, suggest
 from jaxgpt.hardware import memory_bytes
 from jaxgpt.hf.configs import read_config
 from jaxgpt.hf.tensors import read_weights
-from jaxgpt.hf.tokenizer import read_pretrained
 from jaxgpt.hub import CONFIG, ModelFiles
 from jaxgpt.kernels import choose_kernels
-from jaxgpt.model import Transformer, declared_weights
+from jaxgpt.model import Network, declared_weights, network
+from jaxgpt.model.ngram import largest_sizes
 from jaxgpt.runs.folder import read_record
 from jaxgpt.runs.metrics import read_metrics, series
 from jaxgpt.sharding import Layout, Tree, make_mesh
-from jaxgpt.tokenizer import Tokenizer, read_tokenizer
+from jaxgpt.tokenizer import KNOWN_SIZES, Tokenizer, read_tokenizer
+from jaxgpt.tokenizer.pretrained import read_pretrained
 
 DTYPES = {"float32": jnp.float32, "bfloat16": jnp.bfloat16, "bf16": jnp.bfloat16}
 WEIGHTS_SHARE = 0.7  # of a device's memory; the rest is for the cache and the work
@@ -97,6 +99,13 @@ def _open_run(name: str, checkpoint: str | int) -> Source:
     return Source(name, config.model, read_tokenizer(folder), read, origin, step, config.train.length)
 
 
+def described(config: Config, tokens: int = 1) -> Model:
+    """The model that a run would make, with no training. A counted one is as large as `tokens` could make it."""
+    vocab = config.model.vocab or KNOWN_SIZES.get(config.data.tokenizer) or tokenizer_of(config.data).size
+    model = dataclasses.replace(config.model, vocab=vocab).resolved()
+    return dataclasses.replace(model, sizes=largest_sizes(model, tokens)) if isinstance(model, Ngram) else model
+
+
 def named_dtype(name: Any) -> Any:
     name = name if isinstance(name, str | None) else getattr(name, "__name__", str(name))
     if name is not None and name not in DTYPES:
@@ -104,14 +113,15 @@ def named_dtype(name: Any) -> Any:
     return DTYPES.get(name or "")
 
 
-def load_weights(source: Source, dtype: Any, mesh: Mesh | None) -> tuple[Transformer, Tree, jax.sharding.Mesh]:
+def for_inference(specs: Tree, dtype: Any) -> Tree:
+    """Decoding is bound by reading the matrices, so they are cast once, on loading, and not at every token."""
+    return jax.tree.map(lambda spec: dataclasses.replace(spec, dtype=dtype) if spec.is_large else spec, specs)
+
+
+def load_weights(source: Source, dtype: Any, mesh: Mesh | None) -> tuple[Network, Tree, jax.sharding.Mesh]:
     """The model, its weights on one replica of the mesh, and the whole mesh."""
-    model = Transformer(source.config, choose_kernels(source.config, jax.devices()[0], dtype))
-    # Decoding is bound by reading the matrices, so they are cast once here and not at every token.
-    specs = jax.tree.map(
-        lambda spec: spec if spec.role == "vector" else dataclasses.replace(spec, dtype=model.kernels.dtype),
-        declared_weights(model),
-    )
+    model = network(source.config, choose_kernels(source.config, jax.devices()[0], dtype))
+    specs = for_inference(declared_weights(model), model.kernels.dtype)
 
     def replica_of(sizes: Mesh) -> Layout:
         devices = list(make_mesh(sizes, jax.devices()).devices[0].flat)

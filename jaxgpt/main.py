@@ -7,12 +7,15 @@ import sys
 
 from absl import app, flags, logging
 
-from jaxgpt.cli import chat, evaluate, export, generate, prepare, train
+from jaxgpt.cli import chat, evaluate, explain, export, generate, plan, prepare, train
 from jaxgpt.cli.arguments import help_text
 from jaxgpt.console import log
 from jaxgpt.errors import UserError, suggest, summary
 
-COMMANDS = {"train": train, "generate": generate, "prepare": prepare, "chat": chat, "eval": evaluate, "export": export}
+COMMANDS = {
+    "train": train, "generate": generate, "prepare": prepare, "chat": chat, "eval": evaluate, "export": export,
+    "plan": plan, "explain": explain,
+}  # fmt: skip
 
 
 def main(argv: list[str]) -> int:

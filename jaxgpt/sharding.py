@@ -2,49 +2,72 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxgpt import config
+from jaxgpt.console import plural
 from jaxgpt.errors import UserError, nearest_divisors
 from jaxgpt.hardware import Device
 
 Tree = Any
+AnyMesh = Any  # a Mesh of devices, or an AbstractMesh
 Axes = tuple[str | None, ...]
 
 # `data` is missing on purpose: the step maps over it, so the model sees one replica's rows.
-MESH_AXIS = {"rows": "fsdp", "width": "fsdp", "heads": "tensor", "hidden": "tensor", "vocab": "tensor"}
-BATCH = PartitionSpec(("data", "fsdp"))
+MESH_AXIS = {"width": "fsdp", "experts": "expert", "heads": "tensor", "hidden": "tensor", "vocab": "tensor"}
+ROWS = ("fsdp", "expert")  # where the axis "rows" lives
+BATCH = PartitionSpec(("data", *ROWS))
+AXES = ("data", "fsdp", "expert", "tensor")
 
 
-def make_mesh(sizes: config.Mesh, devices: Sequence[Device]) -> Mesh:
-    count = len(devices)
+def mesh_shape(sizes: config.Mesh, count: int, platform: str) -> tuple[int, ...]:
+    """The size of each of AXES, on `count` devices."""
     for axis, size in vars(sizes).items():
         if size is not None and size < 1:
             raise UserError(f"mesh.{axis} cannot be {size}. Give 1 or more.")
-    asked = (sizes.data or 1) * sizes.fsdp * sizes.tensor
+    asked = math.prod(size or 1 for size in vars(sizes).values())
     if count % asked:
+        given = " × ".join(f"mesh.{axis}={size}" for axis, size in vars(sizes).items() if (size or 1) > 1)
         raise UserError(
-            f"mesh.data × mesh.fsdp × mesh.tensor is {asked}, which does not fit this machine's {count} "
-            f"{devices[0].platform.upper()} device{'s' * (count > 1)}. Make the product {count}, or leave the mesh out."
+            f"{given} does not fit the {plural(count, f'{platform.upper()} device')}. "
+            f"Make the product {count}, or leave the mesh out."
             + f"\nTo try it on virtual devices, set JAX_NUM_CPU_DEVICES={asked}."
-            * (devices[0].platform == "cpu")
+            * (platform == "cpu")
         )
-    shape = (sizes.data or count // asked, sizes.fsdp, sizes.tensor)
-    return jax.make_mesh(shape, ("data", "fsdp", "tensor"), (AxisType.Auto,) * 3, devices=devices[: math.prod(shape)])
+    return (sizes.data or count // asked, sizes.fsdp, sizes.expert, sizes.tensor)
 
 
-def batch_shards(mesh: Mesh) -> int:
+def make_mesh(sizes: config.Mesh, devices: Sequence[Device]) -> Mesh:
+    shape = mesh_shape(sizes, len(devices), devices[0].platform)
+    return jax.make_mesh(shape, AXES, (AxisType.Auto,) * len(AXES), devices=devices[: math.prod(shape)])
+
+
+def abstract_mesh(*shape: int) -> AbstractMesh:
+    """A mesh with no devices, on which a step can still be traced and lowered."""
+    return AbstractMesh(shape, AXES, (AxisType.Auto,) * len(AXES))
+
+
+def mesh_words(sizes: Mapping[str, int]) -> str:
+    return " × ".join(f"{axis} {size}" for axis, size in sizes.items() if axis != "expert" or size > 1)
+
+
+def row_shards(mesh: AnyMesh) -> int:
+    """Into how many parts one replica's rows are cut."""
+    return math.prod(mesh.shape[axis] for axis in ROWS)
+
+
+def batch_shards(mesh: AnyMesh) -> int:
     """Into how many parts the rows of a batch are cut."""
-    return mesh.shape["data"] * mesh.shape["fsdp"]
+    return mesh.shape["data"] * row_shards(mesh)
 
 
 def partition(*axes: str | None) -> PartitionSpec:
-    return PartitionSpec(*(axis and MESH_AXIS[axis] for axis in axes))
+    return PartitionSpec(*(ROWS if axis == "rows" else axis and MESH_AXIS[axis] for axis in axes))
 
 
 def shard(array: jax.Array, *axes: str | None) -> jax.Array:
@@ -66,15 +89,25 @@ class Spec:
     shape: tuple[int, ...]
     axes: Axes
     init: Callable[..., jax.Array] = jax.nn.initializers.zeros
-    role: str = "vector"  # or "matrix" or "table"; optimizers go by it
+    role: str = "vector"  # or "matrix", "table", "router", or "state", which no gradient moves; optimizers go by it
     dtype: Any = jnp.float32
+    used: float = 1.0  # the share of it that one token meets
+
+    @property
+    def is_large(self) -> bool:
+        """Such weights decay, and may be rounded to the type of the products."""
+        return self.role in ("matrix", "table")
+
+
+def shapes_of(specs: Tree) -> Tree:
+    return jax.tree.map(lambda spec: jax.ShapeDtypeStruct(spec.shape, spec.dtype), specs)
 
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
     """How arrays lie on a mesh. On devices the vocabulary is padded with zeros; in a checkpoint it is not."""
 
-    mesh: Mesh
+    mesh: AnyMesh
     vocab_multiple: int = 1
 
     def placed(self, spec: Spec) -> jax.ShapeDtypeStruct:
@@ -99,10 +132,12 @@ class Layout:
             specs,
         )
 
-    def check(self, specs: Tree, key_heads: int) -> None:
+    def check(self, specs: Tree, key_heads: int | None) -> None:
         """Refuses a mesh that would cut a head, or some weight into uneven parts."""
         sizes = [pair for spec in jax.tree.leaves(specs) for pair in zip(spec.axes, spec.shape, strict=True)]
-        for axis, size in [("heads", key_heads), *sizes]:
+        if self.mesh.shape["expert"] > 1 and "experts" not in dict(sizes):
+            raise UserError("mesh.expert spreads experts, and this model has none. Use mesh.data or mesh.fsdp.")
+        for axis, size in [("heads", key_heads or 0), *sizes]:
             if axis and axis != "vocab" and size % (parts := self.mesh.shape[MESH_AXIS[axis]]):
                 raise UserError(
                     f"mesh.{MESH_AXIS[axis]}={parts} does not divide the model's {axis.replace('heads', 'key heads')} "
@@ -121,6 +156,8 @@ def bucket(length: int, most: int) -> int:
 
 def resize(array: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     """`array` cut, or padded with zeros, at the end of each axis."""
+    if array.shape == shape:
+        return array
     edges = [(0, new - old, 0) for new, old in zip(shape, array.shape, strict=True)]
     return jax.lax.pad(array, jnp.zeros((), array.dtype), edges)
 

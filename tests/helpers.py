@@ -12,17 +12,20 @@ from jaxgpt import config
 from jaxgpt.api import load
 from jaxgpt.data.batches import Batch
 from jaxgpt.kernels import Kernels
+from jaxgpt.kernels.experts import Tiling
 from jaxgpt.loading import Source
-from jaxgpt.model import Transformer, declared_weights
+from jaxgpt.model import declared_weights, network
 from jaxgpt.optim.step import Learner
 from jaxgpt.runs.metrics import read_metrics
 from jaxgpt.sharding import Layout, make_mesh
 from jaxgpt.tokenizer import Chars
 
-BASE = config.Model(layers=2, width=48, heads=6, context=40, vocab=67)
+BASE = config.Transformer(layers=2, width=48, heads=6, context=40, vocab=67)
 MODELS = {
     "gpt2": BASE,
-    "untied_relu": dataclasses.replace(BASE, tied=False, bias=False, mlp=config.Mlp(activation="relu", width=36)),
+    "untied_average": dataclasses.replace(
+        BASE, tied=False, bias=False, attention=config.Average(), mlp=config.Mlp(activation="relu", width=36)
+    ),
     "dropout_sigmoid": dataclasses.replace(
         BASE, dropout=0.2, attention=config.MultiHead(dropout=0.1), mlp=config.Mlp(activation="gelu_sigmoid")
     ),
@@ -34,9 +37,28 @@ MODELS = {
         positions=config.Rotary(base=50.0, stretch=4.0, original_context=16),
         bias=False,
     ),
+    "deepseek": dataclasses.replace(
+        BASE,
+        attention=config.Latent(rank=22, query_rank=18, head_size=10, rotary_size=4, value_size=7),
+        mlp=config.Experts(
+            count=12, active=3, shared=2, width=14, dense_at=(0,), scores="sigmoid", groups=4, active_groups=2, scale=2
+        ),
+        norm=config.RmsNorm(),
+        positions=config.Yarn(base=50.0, interleaved=True, stretch=4.0, original_context=16, sharpen=1.0),
+        mtp_heads=2,
+    ),
+    "windowed_experts": dataclasses.replace(
+        BASE,
+        attention=config.MultiHead(windows=(5, 0)),
+        mlp=config.Experts(count=6, active=2, width=30),
+        positions=config.Sinusoidal(),
+        post_norm=True,
+    ),
+    "bengio_mlp": config.BengioMlp(window=3, width=12, hidden=30, context=40, vocab=67),
+    "bigram": config.Bigram(context=40, vocab=67),
 }
 CHARS = Chars("".join(map(chr, range(60, 60 + BASE.vocab - 1))))
-TUNED = Kernels(attention="blocked", loss="one_pass", vocab_multiple=16)
+TUNED = Kernels(attention="blocked", loss="one_pass", experts=Tiling(lanes=2, fetch=4), vocab_multiple=16)
 
 
 def large_weights(model, seed=0):
@@ -65,14 +87,17 @@ def full_logits(model, weights, tokens, positions=None, segments=None):
     return model.apply({"params": weights}, hidden, method="logits")
 
 
-def learner_on(data=1, fsdp=1, tensor=1, *, model=BASE, kernels=TUNED, **optimizer):
-    mesh = make_mesh(config.Mesh(data=data, fsdp=fsdp, tensor=tensor), jax.devices("cpu")[: data * fsdp * tensor])
-    return Learner(Transformer(model, kernels), config.AdamW(**optimizer), Layout(mesh, kernels.vocab_multiple))
+def learner_on(data=1, fsdp=1, tensor=1, *, expert=1, model=BASE, kernels=TUNED, **optimizer):
+    mesh = make_mesh(
+        config.Mesh(data=data, fsdp=fsdp, expert=expert, tensor=tensor),
+        jax.devices("cpu")[: data * fsdp * expert * tensor],
+    )
+    return Learner(network(model, kernels), config.AdamW(**optimizer), Layout(mesh, kernels.vocab_multiple))
 
 
 def language_model(model=BASE, tokenizer=CHARS, edit=lambda weights: None, **options):
     """Loaded as any model is, from large random weights that `edit` may change."""
-    weights = large_weights(Transformer(model))
+    weights = large_weights(network(model))
     edit(weights)
 
     def read(specs, layout):
@@ -90,12 +115,14 @@ def prose(sentences, seed=0):
 def small_run(source, **changes):
     """A config that compiles in a second or two. `train__steps=3` stands for `train.steps`."""
     base = config.Config(
-        model=config.Model(layers=1, width=24, heads=2, context=16, dropout=0.1),
+        model=config.Transformer(layers=1, width=24, heads=2, context=16, dropout=0.1),
         data=config.Data(source=str(source), tokenizer="bytes"),
         train=config.Train(steps=10, batch=4, log_every=1, eval_every=5, save_every=5, eval_tokens=200),
         optimizer=config.AdamW(lr=1e-2),
         mesh=config.Mesh(data=1),
     )
+    if "model" in changes:
+        base = dataclasses.replace(base, model=config.Transformer(context=16))
     return config.override(base, {name.replace("__", "."): value for name, value in changes.items()})
 
 

@@ -3,7 +3,19 @@ import json
 
 import pytest
 
-from jaxgpt.config import Attention, Config, Mlp, Model, Rotary, SwiGlu, from_dict, load_experiment, override, to_dict
+from jaxgpt.config import (
+    Attention,
+    Config,
+    Mlp,
+    Ngram,
+    Rotary,
+    SwiGlu,
+    Transformer,
+    from_dict,
+    load_experiment,
+    override,
+    to_dict,
+)
 from jaxgpt.config.experiments import shipped_experiments
 from jaxgpt.errors import UserError
 
@@ -29,11 +41,19 @@ def test_text_takes_the_type_of_its_field():
 
 
 def test_a_variant_is_swapped_by_name_and_keeps_the_fields_that_both_have():
-    wide = Config(model=Model(mlp=Mlp(width=100)))
+    wide = Config(model=Transformer(mlp=Mlp(width=100)))
     assert override(wide, {"model.mlp": "swiglu"}).model.mlp == SwiGlu(width=100)
     assert override(wide, {"model.positions.base": "50", "model.positions.kind": "rotary"}).model.positions == Rotary(
         base=50
     )
+
+
+def test_lists_and_kinds_of_model_from_the_command_line():
+    banded = override(Config(), {"model.layers": "3", "model.attention.windows": "256,0"})
+    assert banded.model.resolved().attention.windows == (256, 0, 256)
+    assert override(banded, {"model.attention.windows": "None"}).model.attention.windows == ()
+    counted = override(load_experiment("bigram"), {"model": "ngram", "model.order": "2", "model.smoothing": "none"})
+    assert counted.model == Ngram(order=2, smoothing=None, context=64)
 
 
 def test_epochs_replace_the_experiments_steps_but_not_the_users():
@@ -50,7 +70,14 @@ def test_epochs_replace_the_experiments_steps_but_not_the_users():
         ({"train.lr": "1"}, "Did you mean optimizer.lr"),
         ({"modle.foo": "1"}, "Did you mean model"),
         ({"model.width.x": "1"}, "no config field model.width.x"),
-        ({"model": "1"}, "group of fields"),
+        ({"train": "1"}, "group of fields"),
+        ({"model": "ngrm"}, "Did you mean ngram"),
+        ({"model.mlp": "experts", "model.mlp.active": "33"}, "active=33 is more active experts.*count=32"),
+        ({"model.mlp": "experts", "model.mlp.groups": "5"}, "groups=5 does not divide model.mlp.count=32"),
+        ({"model.mlp": "experts", "model.mlp.active_groups": "2"}, "more groups than there are"),
+        ({"model.mlp": "experts", "model.mlp.groups": "16", "model.mlp.active_groups": "1"}, "than the 2 experts"),
+        ({"model.attention": "latent", "model.positions": "yarn", "model.attention.rotary_size": "7"}, "rotary_size"),
+        ({"model.attention.windows": "4,-1"}, "windows.1 cannot be '-1'"),
         ({"model.layers": "many"}, "model.layers cannot be 'many'.*integer"),
         ({"model.layers": "2.5"}, "model.layers"),
         ({"model.layers": "None"}, "model.layers"),
@@ -74,8 +101,8 @@ def test_mistakes_are_named(changes, message):
     ("body", "message"),
     [
         (
-            "def get_config():\n    return Config(model=Model(widht=3))",
-            "line 3: Model has no field widht. Did you mean width",
+            "def get_config():\n    return Config(model=Transformer(widht=3))",
+            "line 3: Transformer has no field widht. Did you mean width",
         ),
         ("def get_config():\n    return 1 / 0", "line 3: ZeroDivisionError"),
         ("def get_config(:", "SyntaxError"),
@@ -83,7 +110,7 @@ def test_mistakes_are_named(changes, message):
     ],
 )
 def test_faults_in_an_experiment_file(tmp_path, body, message):
-    (tmp_path / "mine.py").write_text(f"from jaxgpt.config import Config, Model\n{body}\n")
+    (tmp_path / "mine.py").write_text(f"from jaxgpt.config import Config, Transformer\n{body}\n")
     with pytest.raises(UserError, match=message):
         load_experiment(str(tmp_path / "mine.py"))
 
@@ -92,7 +119,7 @@ def test_a_variant_is_stored_by_name_and_an_unknown_one_names_its_module():
     class Windowed(Attention, kind="test_windowed"):
         window: int = 4
 
-    config = Config(model=Model(attention=Windowed(window=9)))
+    config = Config(model=Transformer(attention=Windowed(window=9)))
     stored = to_dict(config)
     assert from_dict(stored) == config
     del Attention.kinds["test_windowed"]

@@ -181,7 +181,7 @@ def test_ids_past_16_bits_are_kept(tmp_path):
         def __init__(self):
             OwnTokenizer.__init__(self, "wide", [b"x"] * 100_258)
 
-        def encode_piece(self, text):
+        def encode_piece(self, text, continues):
             return np.array([0, 65535, 65536, 100257], np.uint32)
 
     (tmp_path / "any.txt").write_text("x")

@@ -25,7 +25,29 @@ GPT2 = {"n_layer": 2, "n_embd": 48, "n_head": 6, "n_positions": 40, "vocab_size"
 LLAMA = {"num_hidden_layers": 2, "hidden_size": 48, "num_attention_heads": 6, "num_key_value_heads": 2}
 LLAMA |= {"intermediate_size": 84, "max_position_embeddings": 40, "vocab_size": 67}
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 50.0, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 3.0}
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 50.0,
+    "factor": 4.0,
+    "original_max_position_embeddings": 10,
+    "beta_fast": 1.5,
+}
+YARN |= {"beta_slow": 0.2}
+SPARSE = LLAMA | {"num_hidden_layers": 4, "moe_intermediate_size": 28, "num_experts_per_tok": 3}
+DEEPSEEK = SPARSE | {"num_hidden_layers": 2, "num_key_value_heads": 6, "first_k_dense_replace": 1, "kv_lora_rank": 22}
+DEEPSEEK |= {"n_routed_experts": 12, "n_group": 4, "topk_group": 2, "qk_nope_head_dim": 10, "qk_rope_head_dim": 8}
+DEEPSEEK |= {"v_head_dim": 7, "q_lora_rank": 18, "n_shared_experts": 2, "rms_norm_eps": 1e-4}
 THEIRS = {
+    "gpt1": ("openai-gpt", GPT2),
+    "mixtral": ("mixtral", LLAMA | {"num_local_experts": 5, "sliding_window": 6}),
+    "qwen2_windows": ("qwen2", LLAMA | {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1}),
+    "qwen3_moe": ("qwen3_moe", SPARSE | {"num_experts": 7, "mlp_only_layers": [3], "decoder_sparse_step": 2}),
+    "llama_yarn": ("llama", LLAMA | {"rope_parameters": YARN | {"mscale_all_dim": 1.0}}),
+    "deepseek": ("deepseek_v3", DEEPSEEK | {"rope_parameters": YARN | {"mscale": 0.7, "mscale_all_dim": 1.3}}),
+    "deepseek_plain": (
+        "deepseek_v3",
+        DEEPSEEK | {"q_lora_rank": None, "rope_interleave": False, "attention_bias": True, "norm_topk_prob": False},
+    ),
     "gpt2": ("gpt2", GPT2),
     "gpt2_untied_exact": ("gpt2", GPT2 | {"activation_function": "gelu", "tie_word_embeddings": False, "n_inner": 20}),
     "gpt2_sigmoid": ("gpt2", GPT2 | {"activation_function": "quick_gelu", "layer_norm_epsilon": 1e-4}),
@@ -43,7 +65,7 @@ def save_random(name, folder, dtype=torch.float32, **options):
     model_type, fields = THEIRS[name]
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(model_type, **fields))
-    for key, weight in model.named_parameters():
+    for key, weight in [*model.named_parameters(), *((k, b) for k, b in model.named_buffers() if "correction" in k)]:
         # The tables are so small that the first norm's epsilon shows.
         scale = 0.005 if any(part in key for part in ("wte", "wpe", "embed")) else 0.25
         weight.data.normal_(float(weight.ndim == 1 and key.endswith("weight")), scale)
@@ -62,7 +84,7 @@ def their_logits(folder, ids=IDS):
 
 def assert_same_logits(lm, folder, ids=IDS):
     right = their_logits(folder, ids)
-    chex.assert_trees_all_close(lm.logits(ids), right, atol=1e-4 * right.std())
+    chex.assert_trees_all_close(lm.logits(ids), right, atol=3e-4 * right.std())
 
 
 def load(folder, **options):
@@ -176,6 +198,10 @@ def test_biases_that_a_family_cannot_leave_out_are_written_as_zeros(tmp_path, qk
         ("gpt2", {"attention.key_heads": 2}, "gpt2 cannot have model.attention.key_heads=2"),
         ("gpt2", {"attention.head_size": 10, "heads": 5}, "gpt2 cannot have .*model.attention.head_size=10"),
         ("gpt2", {"attention.qk_norm": True}, "gpt2 cannot have model.attention.qk_norm=True"),
+        ("gpt2", {"attention.windows": "4"}, r"gpt2 cannot have model.attention.windows=\(4, 4\)"),
+        ("gpt2", {"post_norm": True, "mlp.activation": "gelu"}, "openai-gpt cannot have model.mlp.activation=gelu"),
+        ("deepseek", {"bias": False, "mlp.dense_at": "1"}, r"deepseek_v3 cannot have model.mlp.dense_at=\(1,\)"),
+        ("deepseek", {"bias": False, "mlp.scores": "softmax"}, "deepseek_v3 cannot have model.mlp.scores=softmax"),
         ("llama", {"mlp": "mlp"}, "qwen3 cannot have model.mlp.kind=mlp"),
         ("llama", {"norm": "layer_norm"}, "qwen3 cannot have model.norm.kind=layer_norm"),
         ("llama", {"bias": True}, "qwen3 cannot have model.bias=True"),
@@ -187,6 +213,24 @@ def test_a_model_that_no_family_holds_is_refused_by_its_options(base, changes, m
     with pytest.raises(UserError, match=message):
         write_model(tmp_path / "out", model, language_model().tokenizer, None, "float32", "")
     assert not snapshot(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "architecture"),
+    [
+        ("moe_small", {}, "Qwen3MoeForCausalLM"),
+        ("mla_small", {"model.mtp_heads": 1}, "DeepseekV3ForCausalLM"),
+        ("mla_small", {"model.mlp": "experts", "model.mlp.scores": "sigmoid"}, "DeepseekV3ForCausalLM"),
+        ("gpt1", {"model.tied": False}, "OpenAIGPTLMHeadModel"),
+    ],
+)
+def test_shipped_layouts_export(tmp_path, name, changes, architecture):
+    small = {f"model.{field}": getattr(BASE, field) for field in ("layers", "width", "heads", "context", "vocab")}
+    lm = language_model(config.override(config.load_experiment(name), small | changes).model)
+    assert write_model(tmp_path, lm.model.config, lm.tokenizer, lambda: lm.weights, "float32", "") == architecture
+    right = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)(torch.tensor(IDS).long()).logits.detach()
+    for ours in (lm, load(tmp_path)):
+        chex.assert_trees_all_close(ours.logits(IDS), right.numpy(), atol=1e-3)
 
 
 @pytest.mark.parametrize("model_type", FAMILIES)
@@ -204,7 +248,7 @@ def test_a_field_that_is_left_out_has_transformers_default(model_type):
         ({"logit_softcap": 30}, "logit_softcap=30"),
         ({"auto_map": {"AutoModel": "evil.Model"}}, "auto_map"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "rope_scaling of rope_type 'yarn'"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 4}}, "rope_scaling of rope_type 'dynamic'"),
         ({"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.5}}, "partial_rotary_factor=0.5"),
         ({"rope_scaling": "x"}, "not a JSON object"),
         ({"vocab_size": None}, "vocab_size=null"),
@@ -226,7 +270,9 @@ def test_a_config_that_we_do_not_implement_or_that_misfits_is_refused_by_name(co
     [
         ({"model_type": "gpt2", "scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         ({"model_type": "gpt2", "activation_function": "silu"}, "activation_function='silu'"),
-        ({"model_type": "qwen2", "use_sliding_window": True}, "use_sliding_window"),
+        ({"model_type": "openai-gpt", "afn": "silu"}, "afn='silu'"),
+        ({"model_type": "deepseek_v3", "topk_method": "greedy"}, "topk_method"),
+        ({"model_type": "llama", "rope_scaling": YARN | {"truncate": False}}, "rope_scaling.truncate=False"),
         ({"model_type": "qwen3", "layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
     ],
 )

@@ -10,11 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from jaxgpt import tokenizer as own
 from jaxgpt.api import LanguageModel
 from jaxgpt.errors import UserError
 from jaxgpt.hf.chat import encode_chat
-from jaxgpt.hf.tokenizer import Pretrained
+from jaxgpt.tokenizer import Pretrained
+from jaxgpt.tokenizer import base as own
 from tests.helpers import BASE, language_model, prose
 
 TEMPLATE = """{{ bos_token }}{% for message in messages %}

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxgpt.config import Model, MultiHead
+from jaxgpt.config import MultiHead, Transformer
 from jaxgpt.hardware import peak_flops
 from jaxgpt.kernels import Kernels, attention, choose_kernels, loss
 
@@ -20,8 +20,12 @@ def normal(*shape, seed, dtype=jnp.float32):
     return jnp.asarray(np.random.default_rng(seed).normal(size=shape), dtype)
 
 
-def qkv(length, head=8, dtype=jnp.float32):
-    shapes = [(2, 3, 4, length, head), (2, 3, length, head), (2, 3, length, head)]
+def causal(kernel, window=0, scale=0.3):
+    return functools.partial(kernel, scale=scale, window=window)
+
+
+def qkv(length, head=8, dtype=jnp.float32, value=None):
+    shapes = [(2, 3, 4, length, head), (2, 3, length, head), (2, 3, length, value or head)]
     return [normal(*shape, seed=seed, dtype=dtype) for seed, shape in enumerate(shapes)]
 
 
@@ -38,35 +42,44 @@ def relative_error(ours, right):
     return np.linalg.norm(ours - right) / np.linalg.norm(right)
 
 
-@pytest.mark.parametrize("length", [1, 127, 300])
-def test_blocked_attention_equals_the_reference(length):
-    ours, right = (with_gradients(kernel, *qkv(length)) for kernel in (attention.blocked, attention.reference))
+@pytest.mark.parametrize(("length", "window"), [(1, 0), (127, 0), (300, 0), (300, 40)])
+def test_blocked_attention_equals_the_reference(length, window):
+    ours, right = (
+        with_gradients(causal(kernel, window), *qkv(length)) for kernel in (attention.blocked, attention.reference)
+    )
     chex.assert_trees_all_close(ours, right, atol=2e-5)
 
 
-def test_the_cudnn_wrapper_lays_out_its_heads_as_jax_expects(monkeypatch):
+@pytest.mark.parametrize(("window", "value"), [(0, 8), (4, 5), (0, 11)])
+def test_the_cudnn_wrapper_lays_out_its_heads_as_jax_expects(monkeypatch, window, value):
     """JAX's own attention stands in for cuDNN's, and so is also the oracle for the reference."""
     real = jax.nn.dot_product_attention
     monkeypatch.setattr(jax.nn, "dot_product_attention", lambda *qkv, implementation, **options: real(*qkv, **options))
-    ours, right = (with_gradients(kernel, *qkv(11)) for kernel in (attention.cudnn, attention.reference))
+    ours, right = (
+        with_gradients(causal(kernel, window), *qkv(11, value=value))
+        for kernel in (attention.cudnn, attention.reference)
+    )
     chex.assert_trees_all_close(ours, right, atol=2e-5)
 
 
 @needs_gpu
 @pytest.mark.parametrize("length", [1, 127, 192])
 @pytest.mark.parametrize("head", [20, 64, 128, 192])
-def test_attention_as_chosen_on_this_gpu_equals_the_reference(length, head):
-    kernels = choose_kernels(Model(width=3 * head, heads=3), jax.devices()[0])
+@pytest.mark.parametrize(("window", "value"), [(0, None), (50, 16)])
+def test_attention_as_chosen_on_this_gpu_equals_the_reference(length, head, window, value):
+    kernels = choose_kernels(Transformer(width=3 * head, heads=3), jax.devices()[0])
     assert kernels.attention == "cudnn" or kernels.note
-    inputs = qkv(length, head, kernels.dtype)
-    ours = with_gradients(attention.CAUSAL[kernels.attention], *inputs)
-    right = with_gradients(attention.reference, *(array.astype(jnp.float32) for array in inputs))
+    inputs = qkv(length, head, kernels.dtype, value)
+    ours = with_gradients(causal(attention.CAUSAL[kernels.attention], window, head**-0.5), *inputs)
+    right = with_gradients(
+        causal(attention.reference, window, head**-0.5), *(array.astype(jnp.float32) for array in inputs)
+    )
     chex.assert_trees_all_close(ours, right, atol=0.1, rtol=0.03)
 
 
 def test_one_query_sees_all_the_keys_before_it():
     values = jnp.arange(4.0).reshape(1, 1, 4, 1)
-    assert attention.reference(jnp.zeros((1, 1, 1, 1, 1)), jnp.zeros((1, 1, 4, 1)), values).item() == 1.5
+    assert attention.reference(jnp.zeros((1, 1, 1, 1, 1)), jnp.zeros((1, 1, 4, 1)), values, 1, 0).item() == 1.5
 
 
 @pytest.mark.parametrize("scale", [0.3, 1000.0])
@@ -107,17 +120,17 @@ def test_one_pass_keeps_no_float32_array_of_the_logits_size():
 
 
 def test_the_choice_of_kernels():
-    tuned = choose_kernels(Model(), H100)
+    tuned = choose_kernels(Transformer(), H100)
     assert (tuned.dtype, tuned.attention, tuned.loss, tuned.vocab_multiple) == (jnp.bfloat16, "cudnn", "one_pass", 128)
-    assert choose_kernels(Model(kernels="reference"), H100) == Kernels()
-    assert choose_kernels(Model(), SimpleNamespace(platform="tpu")).dtype == jnp.bfloat16
+    assert choose_kernels(Transformer(kernels="reference"), H100) == Kernels()
+    assert choose_kernels(Transformer(), SimpleNamespace(platform="tpu")).dtype == jnp.bfloat16
     turing = SimpleNamespace(platform="gpu", compute_capability="7.5")
     for kernels, reason in [
-        (choose_kernels(Model(width=240), H100), "not 20"),
-        (choose_kernels(Model(heads=4), H100), "not 192"),
-        (choose_kernels(Model(attention=MultiHead(dropout=0.1)), H100, training=True), "dropout"),
-        (choose_kernels(Model(), H100, jnp.float32), "bf16"),
-        (choose_kernels(Model(), turing), "Ampere"),
+        (choose_kernels(Transformer(width=240), H100), "not 20"),
+        (choose_kernels(Transformer(heads=4), H100), "not 192"),
+        (choose_kernels(Transformer(attention=MultiHead(dropout=0.1)), H100, training=True), "dropout"),
+        (choose_kernels(Transformer(), H100, jnp.float32), "bf16"),
+        (choose_kernels(Transformer(), turing), "Ampere"),
     ]:
         assert kernels.attention == "reference" and reason in kernels.note
 

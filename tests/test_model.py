@@ -9,11 +9,13 @@ import pytest
 
 from jaxgpt import config
 from jaxgpt.kernels import Kernels
-from jaxgpt.model import Transformer, count_parameters, declared_weights, layer
+from jaxgpt.model import Transformer, count_parameters, declared_weights, layer, network
+from jaxgpt.model.base import Context, dropout
+from jaxgpt.model.costs import Outline
 from jaxgpt.sharding import resize
 from tests.helpers import BASE, MODELS, TUNED, full_logits, large_weights, learner_on, random_ids
 
-every_model = pytest.mark.parametrize("model", [Transformer(c, TUNED) for c in MODELS.values()], ids=MODELS)
+every_model = pytest.mark.parametrize("model", [network(c, TUNED) for c in MODELS.values()], ids=MODELS)
 
 
 def test_gpt2_small_has_the_published_size():
@@ -48,8 +50,9 @@ def test_llama_small_stores_only_its_key_heads():
 @pytest.mark.parametrize("sharpness", [1, 1000])
 def test_a_token_changes_nothing_before_it(model, sharpness):
     weights, ids = large_weights(model), random_ids(3, 21)
-    for name in ("query", "key"):
-        weights["block_0"]["attention"][name]["kernel"] *= sharpness
+    for name, parts in weights.get("block_0", {}).get("attention", {}).items():
+        if name in ("query", "query_up", "key"):
+            parts["kernel"] *= sharpness
     changed = ids.copy()
     changed[:, 12] = (ids[:, 12] + 1) % BASE.vocab
     before, after = full_logits(model, weights, ids), full_logits(model, weights, changed)
@@ -63,7 +66,7 @@ def test_the_cache_gives_the_full_pass_for_ragged_rows_and_rejected_drafts(model
     right, rows = full_logits(model, weights, ids), np.arange(3)[:, None]
     apply = jax.jit(functools.partial(model.apply, {"params": weights}))
     _, cache, _ = apply(np.where(np.arange(20) < lengths[:, None], ids[:, :20], 0))
-    cache = jax.tree.map(lambda entries: resize(entries, (*entries.shape[:2], 40, entries.shape[-1])), cache)
+    cache = jax.tree.map(lambda entries: resize(entries, (*entries.shape[:-2], 40, entries.shape[-1])), cache)
     for count in (1, 1, 3, 1, 3):
         positions = lengths[:, None] + np.arange(count)
         _, cache, _ = apply(random_ids(3, 3, seed=count), lengths[:, None] + np.arange(3), cache=cache)  # a bad draft
@@ -104,14 +107,12 @@ def test_first_weights_follow_gpt2():
 
 
 def test_flaxs_own_init_makes_the_declared_weights():
-    model = Transformer(MODELS["untied_relu"])
+    model = Transformer(MODELS["untied_average"])
     variables = jax.eval_shape(model.init, jax.random.key(0), random_ids(2, 3), random_ids(2, 3))
     chex.assert_trees_all_equal_shapes(variables, {"params": large_weights(model)})
 
 
 def test_dropout_masks_differ_by_row_and_by_place():
-    from jaxgpt.model.base import Context, dropout
-
     context = Context(None, None, jax.random.split(jax.random.key(0), 2))
     masks = np.concatenate([dropout(jnp.ones((2, 4000)), 0.25, context, (place,)) for place in ("block_0", "block_1")])
     assert len({mask.tobytes() for mask in masks}) == 4
@@ -125,3 +126,26 @@ def test_bf16_is_near_float32_and_is_not_promoted():
     ours, right = full_logits(fast, weights, ids), full_logits(Transformer(BASE, Kernels()), weights, ids)
     chex.assert_type(ours, jnp.float32)
     assert np.linalg.norm(ours - right) / np.linalg.norm(right) < 0.05
+
+
+def test_a_window_hides_what_lies_before_it_in_its_own_layers():
+    ids = random_ids(1, 21)
+    for windows, reach in [((3,), 2 + 2), ((3, 6), 2 + 5), ((3, 0), 20)]:
+        model = Transformer(dataclasses.replace(BASE, attention=config.MultiHead(windows=windows)), TUNED)
+        first, second = (full_logits(model, large_weights(model), x) for x in (ids, ids + (np.arange(21) == 0)))
+        assert np.flatnonzero((first != second).any(axis=(0, 2))).max() == reach
+
+
+def test_the_latent_cache_holds_one_latent_and_one_rotary_key():
+    model = Transformer(config.override(config.load_experiment("mla_small"), {"model.vocab": 50257}).model)
+    assert Outline(model).cache_bytes_per_token() == 12 * (256 + 32) * 4
+
+
+def test_sinusoids_and_averages_are_as_defined():
+    waves = layer(config.Sinusoidal(), BASE, Kernels(), name=None).apply({}, jnp.ones((1, 1, 4)), jnp.array([[3]]))
+    assert waves[0, 0].tolist() == pytest.approx(2 + np.array([np.sin(3), np.cos(3), np.sin(0.03), np.cos(0.03)]))
+    average = layer(config.Average(), dataclasses.replace(BASE, width=1, bias=False), Kernels(), name=None)
+    weights = {name: {"kernel": jnp.ones((1, 1))} for name in ("value", "out")}
+    context = Context(np.arange(3)[None], None, None)
+    means, _ = average.apply({"params": weights}, jnp.array([[[1.0], [3], [8]]]), context, None)
+    assert means.ravel().tolist() == pytest.approx([1, 2, 4])

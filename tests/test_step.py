@@ -53,6 +53,23 @@ def test_updates_are_the_same_for_any_mesh_and_micro_batch(data, fsdp, tensor, m
     assert not np.asarray(state.weights["head"])[BASE.vocab :].any()
 
 
+@pytest.mark.parametrize(
+    ("name", "mesh"),
+    [
+        ("deepseek", {"data": 2, "expert": 3, "tensor": 2}),
+        ("windowed_experts", {"data": 2, "fsdp": 2, "expert": 2}),
+        ("untied_average", {"fsdp": 2, "tensor": 3}),
+        ("bengio_mlp", {"data": 2, "fsdp": 3, "tensor": 2}),
+        ("bigram", {"data": 2, "fsdp": 2, "tensor": 3}),
+    ],
+)
+def test_every_architecture_updates_the_same_on_a_mesh(name, mesh):
+    model = dataclasses.replace(MODELS[name], **{"mtp_heads": 1} if name == "deepseek" else {})
+    ours, right = learner_on(model=model, **mesh), learner_on(model=model, kernels=Kernels())
+    ours, right = (take_steps(x, rows, rate=0.001, batch_seeds=(0, 1))[0] for x, rows in ((ours, 1), (right, ROWS)))
+    chex.assert_trees_all_close(ours, right, rtol=1e-3)
+
+
 def test_grouped_queries_and_the_cudnn_wrapper_shard_inside_the_step(monkeypatch):
     real = jax.nn.dot_product_attention
     monkeypatch.setattr(jax.nn, "dot_product_attention", lambda *qkv, implementation, **options: real(*qkv, **options))
@@ -84,7 +101,7 @@ def test_updates_equal_a_plain_optax_loop():
     moments = plain.init(weights)
     for seed, ours in enumerate(history):
         weights, moments, right = update(weights, moments, random_batch(ROWS, LENGTH, seed))
-        chex.assert_trees_all_close(tuple(ours), right, rtol=1e-4)
+        chex.assert_trees_all_close(ours[:2], right, rtol=1e-4)
         assert ours.grad_norm > 1  # so clipping took part
     ours = jax.device_get(learner.layout.to_stored(state.weights, learner.specs.weights))
     chex.assert_trees_all_close(ours, jax.device_get(weights), atol=2e-4)
@@ -159,7 +176,7 @@ def test_small_updates_survive_bf16_and_a_batch_with_no_targets_does_no_harm():
     chex.assert_type(jax.tree.leaves(state.weights), jnp.float32)
     assert np.median(np.abs(state.weights["final_norm"]["scale"] - 1)) == pytest.approx(6e-4, rel=0.01)
     state, metrics = step(state, Batch(batch.tokens_BT, np.full((4, LENGTH), -1, np.int32)), *rest)
-    assert tuple(metrics) == (0, 0)
+    assert metrics[:2] == (0, 0)
     chex.assert_tree_all_finite(state)
 
 
@@ -172,8 +189,8 @@ def test_the_schedule():
 
 def test_meshes():
     devices = jax.devices("cpu")
-    assert tuple(make_mesh(config.Mesh(), devices).shape.values()) == (12, 1, 1)
-    assert tuple(make_mesh(config.Mesh(fsdp=2, tensor=3), devices).shape.values()) == (2, 2, 3)
+    assert tuple(make_mesh(config.Mesh(), devices).shape.values()) == (12, 1, 1, 1)
+    assert tuple(make_mesh(config.Mesh(fsdp=2, tensor=3), devices).shape.values()) == (2, 2, 1, 3)
     for sizes in (config.Mesh(tensor=5), config.Mesh(data=24)):
         with pytest.raises(UserError, match="12 CPU devices"):
             make_mesh(sizes, devices)

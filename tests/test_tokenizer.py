@@ -3,9 +3,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxgpt import tokenizer as tokenizers
 from jaxgpt.errors import UserError
 from jaxgpt.tokenizer import FILE_NAME, Bytes, Chars, make_tokenizer, pieces, read_tokenizer
+from jaxgpt.tokenizer import base as tokenizers
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=60)
 

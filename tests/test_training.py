@@ -53,7 +53,7 @@ def stopped_run(config, folder, step, method="report", number=signal.SIGTERM):
 def test_the_run_folder(unbroken):
     stored = json.loads((unbroken / "config.json").read_text())
     assert (stored["format_version"], stored["model"]["vocab"], stored["train"]["length"]) == (1, 257, 16)
-    assert (stored["train"]["micro_batch"], stored["mesh"]) == (4, {"data": 1, "fsdp": 1, "tensor": 1})
+    assert (stored["train"]["micro_batch"], stored["mesh"]) == (4, {"data": 1, "fsdp": 1, "expert": 1, "tensor": 1})
     lines = read_metrics(unbroken)
     assert lines[0].keys() - {"mfu"} == {"step", "loss", "lr", "grad_norm", "tokens", "tokens_per_s"}
     assert series(lines, "tokens") == {step: step * 64 for step in range(1, 11)}
@@ -179,7 +179,7 @@ def test_folders_that_are_busy_newer_or_not_ours_are_refused(copy, short_text):
     ("changes", "message"),
     [
         ({"mesh__data": 3}, "train.batch=4 does not divide over 3 devices.*try 3"),
-        ({"mesh__data": 5}, "does not fit this machine's 12 CPU devices"),
+        ({"mesh__data": 5}, "does not fit the 12 CPU devices"),
         ({"mesh__tensor": 3}, r"mesh.tensor=3 does not divide the model's key heads \(2\); try 2"),
         ({"mesh__fsdp": 4, "model__width": 30}, r"mesh.fsdp=4 does not divide the model's width \(30\)"),
         ({"mesh__tensor": 2, "model__mlp__width": 33}, r"hidden \(33\)"),
@@ -187,7 +187,10 @@ def test_folders_that_are_busy_newer_or_not_ours_are_refused(copy, short_text):
         ({"model__vocab": 100}, "less than the 257 tokens"),
         ({"model__context": 400}, "too short"),
         ({"data__val_fraction": 0.001}, "too short to score"),
-        ({"model__width": 2**17}, "weights, gradients and optimizer state need"),
+        ({"model__width": 2**17}, "gradients and optimizer state need"),
+        ({"model": "bigram", "model__vocab": 200_000}, r"(?s)need 596\.0 GiB.*tokens, 200,000 × 200,000"),
+        ({"mesh__expert": 2}, "this model has none"),
+        ({"model__mlp": "experts", "mesh__expert": 3}, r"mesh.expert=3 does not divide the model's experts \(32\)"),
     ],
 )
 def test_a_run_that_cannot_work_changes_nothing(short_text, tmp_path, monkeypatch, changes, message):
@@ -249,8 +252,8 @@ def test_token_counts_pass_32_bits(copy, short_text):
 def test_a_batch_left_open_suits_the_data_and_is_kept_on_resume(copy, short_text):
     with pytest.raises(UserError, match=r"micro_batch=3 does not divide the 8"):
         plan_job(small_run(short_text, train__batch=None, train__micro_batch=3), copy / "new")
-    assert [suitable_batch(tokens // 1024, 1024, 1) for tokens in (10**5, 22 * 10**6, 10**10)] == [8, 32, 512]
-    assert [suitable_batch(22_000, 1024, devices) for devices in (3, 8, 256)] == [33, 32, 256]
+    assert [suitable_batch(tokens // 1024, 512, 1) for tokens in (10**5, 22 * 10**6, 10**10)] == [8, 32, 512]
+    assert [suitable_batch(22_000, 512, devices) for devices in (3, 8, 256)] == [33, 32, 256]
     assert plan_job(small_run(short_text, train__batch=None), copy).batch == 4
 
 

@@ -1,6 +1,5 @@
 """What the commands share: parsing with absl, help, and printing results."""
 
-import json
 import textwrap
 from typing import Any
 
@@ -8,6 +7,7 @@ from absl import flags
 
 from jaxgpt.console import printable
 from jaxgpt.errors import UserError, suggest
+from jaxgpt.files import json_text
 
 
 def new_flags() -> flags.FlagValues:
@@ -40,9 +40,24 @@ def help_text(usage: str, values: flags.FlagValues) -> str:
 
 def show(values: flags.FlagValues, document: Any, text: str) -> None:
     """A command's result, on standard output."""
-    write((json.dumps(document) if values.json else text) + "\n")
+    write((json_text(document) if values.json else text) + "\n")
 
 
 def write(text: str) -> None:
     """Control characters are escaped even in a pipe, which may well end at a terminal. JSON keeps them exactly."""
     print(printable(text), end="", flush=True)
+
+
+def take_overrides(arguments: list[str]) -> tuple[dict[str, str], list[str]]:
+    """Separates `--config.a.b=VALUE` and `--config.a.b VALUE` from the other arguments."""
+    overrides, others = {}, []
+    remaining = iter(arguments)
+    for argument in remaining:
+        if not argument.startswith("--config."):
+            others.append(argument)
+            continue
+        name, equals, value = argument.removeprefix("--config.").partition("=")
+        overrides[name] = value if equals else next(remaining, "--")
+        if not equals and overrides[name].startswith("--"):
+            raise UserError(f"{argument} needs a value, as in {argument}=VALUE.")
+    return overrides, others

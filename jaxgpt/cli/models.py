@@ -13,7 +13,12 @@ if TYPE_CHECKING:
     from jaxgpt.api import LanguageModel
     from jaxgpt.loading import Source
 
-_AXES = {"data": "score different rows", "fsdp": "share each weight by width", "tensor": "share each layer by heads"}
+_AXES = {
+    "data": "score different rows",
+    "fsdp": "share each weight by width",
+    "expert": "share the experts",
+    "tensor": "share each layer by heads",
+}
 
 
 def define_source_flags(values: flags.FlagValues) -> None:

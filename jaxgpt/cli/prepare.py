@@ -15,7 +15,7 @@ from jaxgpt.files import local_folder
 
 FLAGS = new_flags()
 flags.DEFINE_string("out", None, "The folder to make.", FLAGS)
-flags.DEFINE_string("tokenizer", "gpt2", "gpt2, bytes or chars.", FLAGS)
+flags.DEFINE_string("tokenizer", "gpt2", "gpt2, gpt1, bytes, chars, or a MODEL's.", FLAGS)
 flags.DEFINE_string("field", "text", "The field or column that holds the text.", FLAGS)
 flags.DEFINE_float("val_fraction", None, "The part held out. Default: a tenth, up to 10M tokens.", flag_values=FLAGS)
 

@@ -12,6 +12,8 @@ Other commands, each with its own --help:
   jaxgpt eval MODEL --data=SOURCE       perplexity, cloze or multiple choice
   jaxgpt export MODEL --out=DIR         write a folder for transformers
   jaxgpt prepare SOURCE... --out=DIR    tokenise text ahead of training
+  jaxgpt plan --config=FILE             how big it is, and whether it will fit
+  jaxgpt explain MODEL --prompt=TEXT    follow a prompt through the model
 """
 
 import os
@@ -20,7 +22,7 @@ from pathlib import Path
 
 from absl import flags
 
-from jaxgpt.cli.arguments import new_flags, parse, show
+from jaxgpt.cli.arguments import new_flags, parse, show, take_overrides
 from jaxgpt.errors import UserError
 
 FLAGS = new_flags()
@@ -29,7 +31,7 @@ flags.DEFINE_string("workdir", None, "The run folder. Default: runs/<config name
 
 
 def main(arguments: list[str]) -> int:
-    overrides, arguments = _take_overrides(arguments)
+    overrides, arguments = take_overrides(arguments)
     if words := parse(FLAGS, arguments):
         raise UserError(
             f"Training takes only flags, and {words[0]!r} is not one. Quote a glob, so that it stays whole."
@@ -48,7 +50,7 @@ def main(arguments: list[str]) -> int:
     from jaxgpt.training.run import train
 
     split_cpu(config)
-    result = train(config, FLAGS.workdir or Path("runs", Path(FLAGS.config).stem))
+    result = train(config, FLAGS.workdir or Path("runs", Path(FLAGS.config).name.removesuffix(".py")))
     document = {"workdir": str(result.workdir)}
     document |= {name: getattr(result, name) for name in ("step", "loss", "val_loss", "peak_memory")}
     if result.stopped_by:
@@ -65,18 +67,3 @@ def main(arguments: list[str]) -> int:
     summary = f"Finished at step {result.step:,}{validation}. Plot: {result.workdir / PLOT}\nTry next: {command}"
     show(FLAGS, document | {"finished": True, "sample": sample}, f"\n{sample}\n\n{summary}")
     return 0
-
-
-def _take_overrides(arguments: list[str]) -> tuple[dict[str, str], list[str]]:
-    """Separates `--config.a.b=VALUE` and `--config.a.b VALUE` from the other arguments."""
-    overrides, others = {}, []
-    remaining = iter(arguments)
-    for argument in remaining:
-        if not argument.startswith("--config."):
-            others.append(argument)
-            continue
-        name, equals, value = argument.removeprefix("--config.").partition("=")
-        overrides[name] = value if equals else next(remaining, "--")
-        if not equals and overrides[name].startswith("--"):
-            raise UserError(f"{argument} needs a value, as in {argument}=VALUE.")
-    return overrides, others

@@ -2,48 +2,30 @@
 
 from jaxgpt.config.codec import from_dict, override, to_dict
 from jaxgpt.config.experiments import load_experiment
-from jaxgpt.config.schema import (
-    AdamW,
+from jaxgpt.config.layers import (
     Attention,
-    Config,
-    Data,
+    Average,
+    Experts,
     FeedForward,
+    Latent,
     LayerNorm,
     Learned,
-    Mesh,
     Mlp,
-    Model,
     MultiHead,
     Norm,
-    Optimizer,
     Positions,
     RmsNorm,
     Rotary,
+    Sinusoidal,
     SwiGlu,
-    Train,
-)
+    Yarn,
+)  # fmt: skip
+from jaxgpt.config.models import BengioMlp, Bigram, Model, Ngram, Transformer
+from jaxgpt.config.schema import AdamW, Config, Data, Mesh, Optimizer, Train
 
 __all__ = [
-    "AdamW",
-    "Attention",
-    "Config",
-    "Data",
-    "FeedForward",
-    "LayerNorm",
-    "Learned",
-    "Mesh",
-    "Mlp",
-    "Model",
-    "MultiHead",
-    "Norm",
-    "Optimizer",
-    "Positions",
-    "RmsNorm",
-    "Rotary",
-    "SwiGlu",
-    "Train",
-    "from_dict",
-    "load_experiment",
-    "override",
-    "to_dict",
-]
+    "AdamW", "Attention", "Average", "BengioMlp", "Bigram", "Config", "Data", "Experts", "FeedForward", "Latent",
+    "LayerNorm", "Learned", "Mesh", "Mlp", "Model", "MultiHead", "Ngram", "Norm", "Optimizer", "Positions", "RmsNorm",
+    "Rotary", "Sinusoidal", "SwiGlu", "Train", "Transformer", "Yarn",
+    "from_dict", "load_experiment", "override", "to_dict",
+]  # fmt: skip

@@ -1,5 +1,6 @@
 """A config to plain data and back. Reading checks every type and range, so overrides go the same way."""
 
+import dataclasses
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -47,12 +48,8 @@ def flatten(fields: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def override(config: Config, changes: Mapping[str, Any]) -> Config:
     """`config` with fields replaced by dotted name. Values may be text, as on the command line."""
-    fields = to_dict(config)
     changes = dict(changes)
-    for path, variant in _variants(config).items():  # first, since the kind decides which fields there are
-        kind = changes.pop(f"{path}.kind", None) or (isinstance(changes.get(path), str) and changes.pop(path))
-        if kind:
-            changes = {path: _as_kind(variant, kind, path), **changes}
+    fields = to_dict(_with_kinds(config, changes))  # first, since a kind decides which fields there are
     if "train.epochs" in changes:  # asking for epochs gives up the experiment's own number of steps
         fields["train"]["steps"] = None
     for path, value in changes.items():
@@ -68,19 +65,20 @@ def override(config: Config, changes: Mapping[str, Any]) -> Config:
     return from_dict(fields)
 
 
-def _variants(section: Section, prefix: str = "") -> dict[str, Variant]:
-    found = {prefix.removesuffix("."): section} if isinstance(section, Variant) else {}
-    for name, value in vars(section).items():
-        found |= _variants(value, f"{prefix}{name}.") if isinstance(value, Section) else {}
-    return found
-
-
-def _as_kind(variant: Variant, kind: str, path: str) -> Variant:
-    """Another member of its family, with the fields that both have."""
-    if kind not in variant.kinds:
-        raise UserError(f"{path} cannot be {kind!r}. {suggest(kind, variant.kinds)}")
-    new = variant.kinds[kind]
-    return new(**{name: value for name, value in vars(variant).items() if name in field_names(new)})
+def _with_kinds(section: Any, changes: dict[str, Any], path: str = "") -> Any:
+    """Takes the changes of kind out of `changes` and makes them. A new variant keeps what was set in the old one."""
+    if not isinstance(section, Section):
+        return section
+    if isinstance(section, Variant):
+        kind = changes.pop(f"{path}.kind", None) or (isinstance(changes.get(path), str) and changes.pop(path))
+        if kind and kind not in section.kinds:
+            raise UserError(f"{path} cannot be {kind!r}. {suggest(kind, section.kinds)}")
+        if kind:
+            chosen = [f.name for f in dataclasses.fields(section) if getattr(section, f.name) != f.default]
+            new = section.kinds[kind]
+            section = new(**{name: getattr(section, name) for name in chosen if name in field_names(new)})
+    parts = {name: _with_kinds(part, changes, f"{path}.{name}".lstrip(".")) for name, part in vars(section).items()}
+    return dataclasses.replace(section, **parts)
 
 
 def _suggest_field(path: str, section: Any, fields: dict[str, Any]) -> str:

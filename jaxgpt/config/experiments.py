@@ -5,6 +5,7 @@ import sys
 import traceback
 from pathlib import Path
 
+from jaxgpt.config.presets import PRESETS
 from jaxgpt.config.schema import Config
 from jaxgpt.errors import UserError, suggest
 
@@ -13,15 +14,19 @@ def shipped_experiments() -> dict[str, Path]:
     package = Path(__file__).parents[1]
     # A wheel holds them inside the package, and a checkout beside it.
     folder = package / "experiments" if (package / "experiments").is_dir() else package.parent / "experiments"
-    return {path.stem: path for path in sorted(folder.glob("*.py"))}
+    return {path.stem: path for path in sorted(folder.glob("*.py")) if path.stem != "ladder"}  # which is a program
 
 
 def load_experiment(name: str) -> Config:
-    """The config of a file, or of a shipped experiment by its bare name."""
+    """The config of a file, or of a shipped experiment or a preset by its bare name."""
+    if name in PRESETS:
+        return PRESETS[name]()
     shipped = shipped_experiments()
     path = shipped.get(name, Path(name).expanduser())
     if not path.is_file():
-        raise UserError(f"No experiment file or shipped experiment is named {name}. {suggest(path.stem, shipped)}")
+        raise UserError(
+            f"No experiment file or shipped experiment is named {name}. {suggest(path.stem, shipped | PRESETS)}"
+        )
     if path.suffix == ".json":
         raise UserError(f"{path} is not an experiment, which is a Python file. To resume a run, repeat its command.")
     if str(path.parent.resolve()) not in sys.path and path not in shipped.values():

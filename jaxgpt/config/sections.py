@@ -3,11 +3,22 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, ClassVar, Self, dataclass_transform
+from typing import Annotated, Any, ClassVar, Self, dataclass_transform
 
-from pydantic import ConfigDict, PlainValidator, TypeAdapter
+from pydantic import BeforeValidator, ConfigDict, Field, NonNegativeInt, PlainValidator, TypeAdapter
 
 from jaxgpt.errors import UserError, suggest
+
+
+def _split(value: Any) -> Any:
+    """On the command line a list is written 1,2,3."""
+    if isinstance(value, str | int):
+        return str(value).strip("()[]").replace(",", " ").split()
+    return () if value is None else value
+
+
+BelowOne = Annotated[float, Field(ge=0, lt=1)]
+Numbers = Annotated[tuple[NonNegativeInt, ...], BeforeValidator(_split)]
 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True)
@@ -44,6 +55,10 @@ class Variant(Section):
 
     def resolved(self, model: Any) -> Self:
         """This variant as part of that model: a subclass fills in its derived fields here, and refuses bad ones."""
+        return self
+
+    def at_layer(self, index: int) -> Any:
+        """The resolved variant as it is in one layer, where layers differ."""
         return self
 
     def filled(self, **defaults: Any) -> Self:

@@ -15,14 +15,14 @@ from jaxgpt.data.readers import find_files
 from jaxgpt.data.tokens import FORMAT_VERSION, Prepared, TokenStream, is_prepared, open_prepared
 from jaxgpt.errors import UserError
 from jaxgpt.files import appearing_whole
-from jaxgpt.tokenizer import OwnTokenizer, make_tokenizer, read_tokenizer
+from jaxgpt.tokenizer import Tokenizer, make_tokenizer, read_tokenizer
 
 Source = Path | list[Path]  # a prepared folder, or raw files
 
 
 @dataclasses.dataclass(frozen=True)
 class Corpus:
-    tokenizer: OwnTokenizer
+    tokenizer: Tokenizer
     train: TokenStream
     val: TokenStream  # empty if nothing is held out
 
@@ -38,9 +38,8 @@ class Corpus:
 
 def open_corpus(data: Data, length: int, drafts: contextlib.ExitStack) -> Corpus:
     """Newly prepared tokens enter the cache when `drafts` closes, and only if it closes with no error."""
-    source = builtin_files() if data.source is None else _locate(data.source)
-    val_source = None if data.val_source is None else _locate(data.val_source)
-    tokenizer = _tokenizer(data, [source] if val_source is None else [source, val_source])
+    source, val_source = _sources(data)
+    tokenizer = _tokenizer(data, source, val_source)
 
     def tokens(source: Source, val_fraction: float | None) -> Prepared:
         if isinstance(source, Path):
@@ -67,12 +66,22 @@ def open_corpus(data: Data, length: int, drafts: contextlib.ExitStack) -> Corpus
     return Corpus(tokenizer, train, val)
 
 
+def tokenizer_of(data: Data) -> Tokenizer:
+    """Looks at the data only if the tokenizer is made from it."""
+    return _tokenizer(data, *_sources(data)) if data.tokenizer == "chars" else make_tokenizer(data.tokenizer)
+
+
+def _sources(data: Data) -> tuple[Source, Source | None]:
+    source = builtin_files() if data.source is None else _locate(data.source)
+    return source, None if data.val_source is None else _locate(data.val_source)
+
+
 def _locate(source: str) -> Source:
     path = Path(source).expanduser()
     return path if is_prepared(path) else find_files(source)
 
 
-def _tokenizer(data: Data, sources: list[Source]) -> OwnTokenizer:
+def _tokenizer(data: Data, *sources: Source | None) -> Tokenizer:
     """That of the prepared folders, if there are any, since their ids mean nothing under another."""
     folders = [open_prepared(source).folder for source in sources if isinstance(source, Path)]
     stored = {folder: read_tokenizer(folder) for folder in folders}
@@ -91,7 +100,7 @@ def _tokenizer(data: Data, sources: list[Source]) -> OwnTokenizer:
 
 
 def _cached(
-    files: list[Path], tokenizer: OwnTokenizer, field: str, val_fraction: float | None, drafts: contextlib.ExitStack
+    files: list[Path], tokenizer: Tokenizer, field: str, val_fraction: float | None, drafts: contextlib.ExitStack
 ) -> Prepared:
     # A copy can keep a file's size and modification time, but any write moves its change time.
     stamps = [(file.resolve(), (s := file.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns) for file in files]

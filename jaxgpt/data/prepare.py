@@ -17,10 +17,13 @@ from jaxgpt.data.tokens import Prepared, id_type, open_prepared, write_manifest
 from jaxgpt.errors import UserError
 from jaxgpt.files import appearing_whole, check_unused
 from jaxgpt.hardware import cores
-from jaxgpt.tokenizer import OwnTokenizer, make_tokenizer, pieces
+from jaxgpt.tokenizer import Tokenizer, make_tokenizer, pieces
 
 TASK = 2**18  # characters that a thread takes at once
 COPY = 2**24  # bytes moved at once
+
+Part = tuple[str, bool]  # a piece of a document, and whether another came before it
+END: Part = ("", True)  # of a document
 
 
 def texts(files: Sequence[Path], field: str) -> Iterator[str]:
@@ -39,31 +42,28 @@ def prepare_sources(
     return open_prepared(out)
 
 
-def prepare(
-    files: Sequence[Path], folder: Path, tokenizer: OwnTokenizer, field: str, val_fraction: float | None
-) -> None:
+def prepare(files: Sequence[Path], folder: Path, tokenizer: Tokenizer, field: str, val_fraction: float | None) -> None:
     """Fills an empty `folder`. Every document that is not empty is followed by one end-of-text."""
     dtype = id_type(tokenizer.size)
     characters, ranks, ends = array.array("q"), array.array("d"), array.array("q")
 
-    def parts() -> Iterator[str | None]:
-        """The pieces of each document, and then None."""
+    def parts() -> Iterator[Part]:
         for file in files:
             for document in read_documents(file, field):
                 digest, count = hashlib.sha1(usedforsecurity=False), 0
                 for piece in pieces(document):
                     digest.update(piece.encode())
+                    yield piece, count > 0
                     count += len(piece)
-                    yield piece
                 if count:
                     characters.append(count)
                     ranks.append(int.from_bytes(digest.digest()[:6]) / 2**48)
-                    yield None
+                    yield END
 
     written = 0
     with open(folder / "train.bin", "wb") as out, console.status("Tokenising") as status:
-        for ids in _encoded(_tasks(parts()), tokenizer):
-            ends.extend(written + np.flatnonzero(ids == tokenizer.end_of_text) + 1)
+        for ids, ends_within in _encoded(_tasks(parts()), tokenizer):
+            ends.extend(written + ends_within)
             out.write(ids.astype(dtype).data)
             written += len(ids)
             status.update(f"Tokenising: {written:,} tokens in {len(ends):,} documents")
@@ -76,12 +76,12 @@ def prepare(
     write_manifest(folder, tokenizer, len(ends), val_fraction)
 
 
-def _tasks(parts: Iterable[str | None]) -> Iterator[list[str | None]]:
-    task: list[str | None] = []
+def _tasks(parts: Iterable[Part]) -> Iterator[list[Part]]:
+    task: list[Part] = []
     size = 0
     for part in parts:
         task.append(part)
-        size += len(part or " ")
+        size += len(part[0]) or 1
         if size >= TASK:
             yield task
             task, size = [], 0
@@ -89,15 +89,20 @@ def _tasks(parts: Iterable[str | None]) -> Iterator[list[str | None]]:
         yield task
 
 
-def _encoded(tasks: Iterable[list[str | None]], tokenizer: OwnTokenizer) -> Iterator[np.ndarray]:
-    """The ids of each task, in order. Threads suffice, since tiktoken and NumPy release the interpreter's lock."""
-    end = np.array([tokenizer.end_of_text], np.uint32)
+def _encoded(tasks: Iterable[list[Part]], tokenizer: Tokenizer) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Each task's ids and where documents end in them. Threads suffice: tokenizers release the interpreter's lock."""
+    start, end = np.array(tokenizer.prefix, np.uint32), np.array([tokenizer.end_of_text], np.uint32)
 
-    def encode(task: list[str | None]) -> np.ndarray:
-        return np.concatenate([end if part is None else tokenizer.encode_piece(part) for part in task])
+    def ids_of(text: str, continues: bool) -> np.ndarray:
+        ids = tokenizer.encode_piece(text, continues) if text else end
+        return np.concatenate([start, ids]) if len(start) and not continues else ids
+
+    def encode(task: list[Part]) -> tuple[np.ndarray, np.ndarray]:
+        arrays = [ids_of(*part) for part in task]
+        return np.concatenate(arrays), np.cumsum(list(map(len, arrays)))[[part == END for part in task]]
 
     with concurrent.futures.ThreadPoolExecutor(cores()) as pool:
-        running: collections.deque[concurrent.futures.Future[np.ndarray]] = collections.deque()
+        running: collections.deque[concurrent.futures.Future] = collections.deque()
         for task in tasks:
             running.append(pool.submit(encode, task))
             if len(running) > 4 * cores():

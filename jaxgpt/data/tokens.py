@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from jaxgpt.errors import UserError
-from jaxgpt.tokenizer import FILE_NAME, OwnTokenizer
+from jaxgpt.tokenizer import FILE_NAME, Tokenizer
 
 FORMAT_VERSION = 1
 MANIFEST = "tokens.json"
@@ -63,7 +63,7 @@ def is_prepared(path: Path) -> bool:
     return any(all((path / name).is_file() for name in (mark, FILE_NAME)) for mark in (MANIFEST, "train.bin"))
 
 
-def write_manifest(folder: Path, tokenizer: OwnTokenizer, documents: int, val_fraction: float | None) -> None:
+def write_manifest(folder: Path, tokenizer: Tokenizer, documents: int, val_fraction: float | None) -> None:
     """The last step of preparing: a folder with no manifest is never used."""
     (folder / FILE_NAME).write_text(tokenizer.to_json())
     manifest: dict[str, object] = {"format_version": FORMAT_VERSION, "vocab": tokenizer.size, "documents": documents}

@@ -96,7 +96,7 @@ class Perplexity:
         self._documents = iter([(side.read(at, BLOCK) for at in range(0, len(side), BLOCK))])
 
     def run(self, scorer: Scorer) -> dict[str, float]:
-        tokens = size = 0
+        scorer, tokens, size = dataclasses.replace(scorer, greedy=False), 0, 0
         with counting("Scoring", self.limit or self._total) as advance:
 
             def done(request: Request) -> None:
@@ -111,5 +111,4 @@ class Perplexity:
 
 
 def exponential(loss: float) -> float:
-    """Capped where a float would overflow, since JSON has no infinity."""
-    return math.exp(min(loss, 709))
+    return math.exp(loss) if loss < 709 else math.inf

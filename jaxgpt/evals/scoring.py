@@ -12,8 +12,8 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxgpt.errors import UserError
-from jaxgpt.model import Transformer
-from jaxgpt.sharding import Tree, bucket
+from jaxgpt.model import Network
+from jaxgpt.sharding import Tree, batch_shards, bucket
 from jaxgpt.tokenizer import Tokenizer
 
 PACKED = 256  # shorter sequences share rows of this length, and do not see each other
@@ -50,9 +50,10 @@ def pair_request(tokenizer: Tokenizer, context: int, text: str, continuation: st
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Scorer:
-    model: Transformer
+    model: Network
     weights: Tree  # on every replica of the mesh
     mesh: jax.sharding.Mesh
+    greedy: bool = True  # whether to find `is_greedy`, which for a counted model is nearly all of the work
 
     def scores(self, requests: Iterable[Request], done: Callable[[Request], object] = id) -> Iterator[Score]:
         """One for each request, in order. `done` hears of each as soon as its batch has run."""
@@ -68,7 +69,7 @@ class Scorer:
 
     @property
     def _shards(self) -> int:
-        return self.mesh.shape["data"] * self.mesh.shape["fsdp"]
+        return batch_shards(self.mesh)
 
     @property
     def _tokens_a_pass(self) -> int:
@@ -126,14 +127,20 @@ class Scorer:
         arrays = jax.device_put((inputs, targets_RN, order_RN), NamedSharding(self.mesh, PartitionSpec("data")))
         chunk = min(LOGIT_ROWS.get(self.mesh.devices.flat[0].platform, 2048), targets_RN.shape[1])
         chunks = -(-int((targets_RN >= 0).sum(axis=1).max()) // chunk)
-        results = _score_rows(self.model, self.mesh.abstract_mesh, chunk, self.weights, chunks, *arrays)
+        results = _score_rows(self.model, self.mesh.abstract_mesh, chunk, self.greedy, self.weights, chunks, *arrays)
         logs, hits = (np.asarray(array).reshape(count, length) for array in results)
         return [Score(float(logs[span].sum(dtype=np.float64)), bool(hits[span].all())) for span in spans]
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def _score_rows(
-    model: Transformer, mesh: jax.sharding.AbstractMesh, chunk: int, weights: Tree, chunks: jax.Array, *arrays: Tree
+    model: Network,
+    mesh: jax.sharding.AbstractMesh,
+    chunk: int,
+    greedy: bool,
+    weights: Tree,
+    chunks: jax.Array,
+    *arrays: Tree,
 ) -> tuple[jax.Array, jax.Array]:
     """Each target's log-probability, and whether it is the likeliest. Only scored places meet the head."""
 
@@ -142,11 +149,8 @@ def _score_rows(
 
         def score_chunk(n: jax.Array, results: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             places_C = jax.lax.dynamic_slice_in_dim(order_N, n * chunk, chunk)
-            logits_CV = model.apply({"params": weights}, hidden_ND[places_C], method="logits")
-            target_C = jnp.take_along_axis(logits_CV, targets_N[places_C, None], axis=1)[:, 0]
-            top_C = logits_CV.max(axis=1)
-            logs_C = target_C - top_C - jnp.log(jnp.exp(logits_CV - top_C[:, None]).sum(axis=1))
-            return results[0].at[places_C].set(logs_C), results[1].at[places_C].set(target_C == top_C)
+            logs_C, hits_C = model.apply({"params": weights}, hidden_ND[places_C], targets_N[places_C], method="scores")
+            return results[0].at[places_C].set(logs_C), results[1].at[places_C].set(hits_C if greedy else False)
 
         return jax.lax.fori_loop(0, chunks, score_chunk, (jnp.zeros(len(targets_N)), jnp.zeros(len(targets_N), bool)))
 

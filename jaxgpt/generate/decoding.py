@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxgpt.generate.sampling import Sampling, penalised, sample
-from jaxgpt.model import Transformer
+from jaxgpt.model import Network
 from jaxgpt.sharding import Tree, resize
 
 CHUNK = 8  # tokens between two looks by the host
@@ -27,7 +27,7 @@ class Rows(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Decoder:
-    model: Transformer
+    model: Network
     mesh: jax.sharding.AbstractMesh
     vocab: int  # ids from here on are never drawn
     use_cache: bool = True

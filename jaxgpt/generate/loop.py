@@ -10,7 +10,7 @@ from jaxgpt.generate.decoding import Decoder
 from jaxgpt.generate.options import Options
 from jaxgpt.generate.sampling import as_arrays
 from jaxgpt.generate.text import Continuation
-from jaxgpt.sharding import Tree, bucket
+from jaxgpt.sharding import Tree, bucket, row_shards
 
 
 def fill(
@@ -36,7 +36,7 @@ def fill(
         windows = [
             ids[-max(1, most // 2) :] if len(ids) > most else ids for ids, most in zip(windows, limits, strict=True)
         ]
-        order = np.resize(range(len(rows)), len(rows) + -len(rows) % decoder.mesh.shape["fsdp"])  # to fit the mesh
+        order = np.resize(range(len(rows)), len(rows) + -len(rows) % row_shards(decoder.mesh))  # to fit the mesh
         lengths_B = np.array([len(windows[i]) for i in order], np.int32)
         drawn_B = np.array([len(rows[i].tokens) for i in order], np.int32)
         tokens_BT = np.zeros((len(order), bucket(int(lengths_B.max()), max(limits))), np.int32)

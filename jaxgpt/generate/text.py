@@ -7,12 +7,12 @@ from jaxgpt.tokenizer import Tokenizer
 
 
 class Continuation:
-    def __init__(self, tokenizer: Tokenizer, most: int, stop: Sequence[str]) -> None:
+    def __init__(self, tokenizer: Tokenizer, most: int, stop: Sequence[str], start: str = "") -> None:
         self._tokenizer, self._most, self._stop = tokenizer, most, stop
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._starts: list[int] = []  # where in the text each token begins
         self._given = 0
-        self.text = ""
+        self.text = start if most else ""
         self.tokens: list[int] = []
         self.finish_reason: str | None = None if most else "length"
 

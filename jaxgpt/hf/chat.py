@@ -10,8 +10,7 @@ from typing import Any, NoReturn
 import jinja2.sandbox
 
 from jaxgpt.errors import UserError, summary
-from jaxgpt.hf.tokenizer import Pretrained
-from jaxgpt.tokenizer import Tokenizer, checked_text
+from jaxgpt.tokenizer import Pretrained, Tokenizer, checked_text
 
 Message = Mapping[str, str]
 

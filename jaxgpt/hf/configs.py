@@ -1,102 +1,94 @@
-"""Between a transformers `config.json` and a Model, by a family's table."""
+"""Between a transformers `config.json` and a Transformer, by a family's table."""
 
 from typing import Any
 
-from jaxgpt.config import Config, Model, override, to_dict
+from jaxgpt.config import Config, Model, Transformer, override, to_dict
 from jaxgpt.config.codec import flatten
-from jaxgpt.errors import UserError
+from jaxgpt.errors import UserError, summary
 from jaxgpt.hf.families import FAMILIES, INERT, VALUES, Family
 
-_TRAINING_ONLY = {"dropout", "attention.dropout", "init_std", "kernels"}
+_TRAINING_ONLY = {
+    "dropout", "attention.dropout", "init_std", "kernels", "mtp_heads", "mtp_weight",
+    "mlp.balance_loss", "mlp.z_loss", "mlp.bias_rate",
+}  # fmt: skip
 
 
-def read_config(fields: dict[str, Any], name: str) -> tuple[Family, Model]:
+def read_config(fields: dict[str, Any], name: str) -> tuple[Family, Transformer]:
     family = FAMILIES.get(str(fields.get("model_type")))
     if family is None:
         raise UserError(
             f"{name} has model_type {fields.get('model_type')!r}, an architecture that jaxgpt does not implement. "
             f"It reads {', '.join(FAMILIES)}."
         )
-    stored = {key: value for key, value in fields.items() if key not in INERT | family.inert and key[:1] != "_"}
-    stored = _with_flat_rope(stored, name)
-    unknown = [
-        f"{key}={value!r:.60}"
-        for key, value in stored.items()
-        if key not in family.fields and value is not None and not _has_fixed_value(family, key, value)
-    ]
+    aliases, inert = dict(family.aliases), INERT | family.inert
+    theirs = {aliases.get(key, key): value for key, value in fields.items() if key not in inert and key[:1] != "_"}
+    try:
+        model = _read(theirs, family)
+    except (UserError, TypeError, ZeroDivisionError) as error:  # a field may hold any JSON at all
+        raise UserError(f"The config of {name} cannot be used: {summary(error)}") from None
+    unknown = [f"{k}={v!r:.60}" for k, v in theirs.items() if v is not None and v != family.fixed.get(k)]
     if unknown:
         raise UserError(f"The config of {name} has {', '.join(unknown)}, which jaxgpt does not implement.")
+    return family, model
 
-    changes: dict[str, Any] = {}
+
+def _read(theirs: dict[str, Any], family: Family) -> Transformer:
+    """Takes the fields that it understands out of `theirs`."""
+    ours: dict[str, Any] = {}
     for key, (options, default) in family.fields.items():
-        value = stored.get(key, default)
+        value = theirs.pop(key, default)
         if value is None and options == "vocab":
-            raise UserError(f"The config of {name} has {key}=null. Give the number of ids.")
-        if key in VALUES and (value := VALUES[key].get(str(value))) is None:
-            raise UserError(f"The config of {name} has {key}={stored[key]!r}; jaxgpt has {', '.join(VALUES[key])}.")
-        changes |= {f"model.{option}": value for option in options.split()}
-    try:
-        return family, override(Config(model=family.base), changes).model.resolved()
-    except UserError as error:
-        raise UserError(f"The config of {name} cannot be used: {error}") from None
+            raise UserError(f"it has {key}=null. Give the number of ids.")
+        if key in VALUES and str(value) not in VALUES[key]:
+            raise UserError(f"it has {key}={value!r}, and jaxgpt has {', '.join(VALUES[key])}.")
+        ours |= dict.fromkeys(options.split(), VALUES[key][value] if key in VALUES else value)
+    for rule in family.rules:
+        ours |= rule.read(theirs, ours)
+    model = override(Config(model=family.base), {f"model.{option}": value for option, value in ours.items()}).model
+    assert isinstance(model, Transformer)
+    return model.resolved()
 
 
-def write_config(model: Model, families: list[Family]) -> tuple[Family, dict[str, Any], Model]:
+def write_config(model: Model, families: list[Family]) -> tuple[Family, dict[str, Any], Transformer]:
     """The family that holds `model` best, its config, and the model that this describes.
 
-    That one may have biases which `model` lacks. They are stored as zeros.
+    That one may have biases which `model` lacks, stored as zeros, and has no heads for multi-token prediction.
     """
+    if not isinstance(model, Transformer):
+        raise UserError(f"No transformers family can express this model: it has model.kind={model.kind}.")
     ours = flatten(to_dict(model.resolved()))
+    idle = _TRAINING_ONLY | (set() if ours.get("mlp.dense_at") else {"mlp.dense_width"})
     fits, obstacles = [], {}
     for family in families:
         fields = _fields(ours, family)
         try:
             theirs = read_config(fields, family.model_type)[1]
-        except UserError:  # a size that the family derives does not come out whole
-            theirs = family.base
-        back = flatten(to_dict(theirs))
-        settable = {option for options, _ in family.fields.values() for option in options.split()}
-        changed = [key for key in ours if key not in _TRAINING_ONLY and back.get(key, ours[key]) != ours[key]]
-        lost = [key for key in changed if not (key.endswith("bias") and back[key]) and key not in settable]
+        except UserError as error:  # a size that the family derives does not come out whole
+            theirs, refusal = family.base, str(error).partition("used: ")[2]
+            settable = " ".join(options for options, _ in family.fields.values()).split()
+            back = {key: value for key, value in flatten(to_dict(theirs)).items() if key not in settable}
+        else:
+            back, refusal = flatten(to_dict(theirs)), ""
+        changed = [key for key in ours if key not in idle and back.get(key, ours[key]) != ours[key]]
+        lost = [key for key in changed if not (key.endswith("bias") and back[key])]
         lost += ["heads"] if family.whole_heads and model.width % model.heads else []
-        if lost:
-            obstacles[family.model_type] = ", ".join(f"model.{key}={ours[key]}" for key in lost)
+        if lost or refusal:
+            obstacles[family.model_type] = [f"model.{key}={ours[key]}" for key in lost] or [refusal]
         else:
             fits.append((len(changed), family, fields, theirs))
     if not fits:
-        nearest = sorted(obstacles, key=lambda name: obstacles[name].count(","))[:2]
-        reasons = "; ".join(f"{name} cannot have {obstacles[name]}" for name in nearest)
+        nearest = sorted(obstacles, key=lambda name: len(obstacles[name]))[:2]
+        reasons = "; ".join(f"{name} cannot have {', '.join(obstacles[name])}" for name in nearest)
         raise UserError(f"No transformers family can express this model.\nOf the nearest, {reasons}.")
     return min(fits, key=lambda fit: fit[0])[1:]
 
 
 def _fields(ours: dict[str, Any], family: Family) -> dict[str, Any]:
     fields: dict[str, Any] = {"architectures": [family.architecture], "model_type": family.model_type}
-    scaling = {}
     for key, (options, default) in family.fields.items():
         value = max(ours.get(option, default) for option in options.split())  # of two biases, whichever is on
-        value = next((name for name, meaning in VALUES.get(key, {}).items() if meaning == value), value)
-        if key.startswith("rope_scaling."):
-            scaling[key.removeprefix("rope_scaling.")] = value
-        else:
-            fields[key] = value
-    # In the older form, which transformers 4 and 5 and most other programs read.
-    return fields | ({"rope_scaling": {"rope_type": "llama3", **scaling}} if scaling.get("factor", 1) != 1 else {})
-
-
-def _with_flat_rope(fields: dict[str, Any], name: str) -> dict[str, Any]:
-    """transformers 5 saves `rope_parameters`; older files have `rope_theta` and `rope_scaling`."""
-    older, newer = fields.pop("rope_scaling", None), fields.pop("rope_parameters", None)
-    if not isinstance(older or newer or {}, dict):
-        raise UserError(f"The config of {name} has RoPE settings of {older or newer!r}, which is not a JSON object.")
-    rope = dict(older or newer or {})
-    kind = rope.pop("rope_type", rope.pop("type", "default"))
-    if kind not in ("default", "llama3"):
-        key = "rope_scaling" if older else "rope_parameters"
-        raise UserError(f"The config of {name} has {key} of rope_type {kind!r}; jaxgpt has default and llama3.")
-    fields |= {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
-    return fields | {f"{'rope_scaling' if kind == 'llama3' else 'rope_parameters'}.{k}": v for k, v in rope.items()}
-
-
-def _has_fixed_value(family: Family, key: str, value: Any) -> bool:
-    return key in family.fixed and all(v == family.fixed[key] for v in (value if isinstance(value, list) else [value]))
+        names = [name for name, meaning in VALUES.get(key, {}).items() if meaning == value]
+        fields[key] = next(iter(names), default) if key in VALUES else value
+    for rule in family.rules:
+        fields |= rule.write(ours)
+    return fields

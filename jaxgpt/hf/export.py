@@ -8,15 +8,17 @@ from typing import Any
 import numpy as np
 
 from jaxgpt.config import Model
+from jaxgpt.console import log
 from jaxgpt.files import appearing_whole
 from jaxgpt.hf.configs import write_config
 from jaxgpt.hf.families import FAMILIES, QWEN2
 from jaxgpt.hf.tensors import write_weights
-from jaxgpt.hf.tokenizer import GENERATION, tokenizer_files
+from jaxgpt.hf.tokenizer import tokenizer_files
 from jaxgpt.hub import CONFIG
 from jaxgpt.model import Transformer, count_parameters, declared_weights
 from jaxgpt.sharding import Tree
-from jaxgpt.tokenizer import OwnTokenizer, Tokenizer
+from jaxgpt.tokenizer import Tokenizer
+from jaxgpt.tokenizer.pretrained import GENERATION
 
 _CARD = """---
 library_name: transformers
@@ -42,15 +44,23 @@ def write_model(
 ) -> str:
     """Returns the architecture's name. The weights are asked for only once the model is known to fit a family."""
     # transformers replaces a Qwen2 model's tokenizer with Qwen's. Llama can hold the same model.
-    families = [f for f in FAMILIES.values() if f is not QWEN2 or not isinstance(tokenizer, OwnTokenizer)]
+    is_qwens = tokenizer is None or "Qwen" in getattr(tokenizer, "settings", {}).get("tokenizer_class", "")
+    families = [f for f in FAMILIES.values() if f is not QWEN2 or is_qwens]
     family, fields, theirs = write_config(model, families)
+    if getattr(model, "mtp_heads", 0):
+        log("The heads for multi-token prediction are left out: transformers has no place for them.", "dim")
     specs = declared_weights(Transformer(theirs))
 
     texts = tokenizer_files(tokenizer, model.context) if tokenizer else {}
     generation = json.loads(texts.get(GENERATION, "{}"))
     fields |= {key: generation.get(key) for key in ("bos_token_id", "eos_token_id")} | {"dtype": np.dtype(dtype).name}
     texts[CONFIG] = json.dumps(fields, indent=2)
-    facts = {"layers": model.layers, "width": model.width, "context": model.context, "new": min(40, model.context // 2)}
+    facts = {
+        "layers": theirs.layers,
+        "width": theirs.width,
+        "context": model.context,
+        "new": min(40, model.context // 2),
+    }
     texts["README.md"] = _CARD.format(
         name=out.resolve().name,
         architecture=family.architecture,

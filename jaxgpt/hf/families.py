@@ -3,24 +3,26 @@
 import dataclasses
 from typing import Any
 
-from jaxgpt.config import Model, RmsNorm, Rotary, SwiGlu
-from jaxgpt.config.schema import MultiHead
+from jaxgpt.config import Experts, Latent, MultiHead, RmsNorm, Rotary, SwiGlu, Transformer
+from jaxgpt.hf.rules import DenseLayers, Derived, Rope, Rule, Windows
 
 
 @dataclasses.dataclass(frozen=True)
 class Family:
     model_type: str
     architecture: str
-    base: Model  # the options that every model of the family has
+    base: Transformer  # the options that every model of the family has
     fields: dict[str, tuple[str, Any]]  # their field: the options that it sets, and its value where it is left out
     fixed: dict[str, Any]  # their fields of which only this value is implemented
     inert: set[str]  # their fields that change no output of a language model
     prefix: str  # of all tensors but the head; older files leave it out
     layers: str
     modules: dict[str, str]  # their module: ours, or several of ours that they join
-    layer_modules: dict[str, str]
+    layer_modules: dict[str, str]  # {} stands for the number of an expert
     transposed: bool  # their matrices are [out, in]
     buffers: tuple[str, ...]  # the endings of stored tensors that are not weights
+    rules: tuple[Rule, ...] = ()
+    aliases: tuple[tuple[str, str], ...] = ()  # another name that their field may be stored under, and the field
     whole_heads: bool = True  # the heads must divide the width, even where their size is given
 
 
@@ -32,7 +34,8 @@ VALUES = {
         "gelu": "gelu",
         "quick_gelu": "gelu_sigmoid",
         "relu": "relu",
-    }
+    },
+    "afn": {"gelu": "gelu_tanh", "relu": "relu"},
 }
 
 # Labels, notes of origin, and settings of other programs. Token ids are read with the tokenizer.
@@ -56,7 +59,7 @@ _DECODER_ONLY = {
 GPT2 = Family(
     model_type="gpt2",
     architecture="GPT2LMHeadModel",
-    base=Model(),
+    base=Transformer(),
     fields={
         "vocab_size": ("vocab", 50257),
         "n_layer": ("layers", 12),
@@ -92,6 +95,17 @@ GPT2 = Family(
     buffers=(".attn.bias", ".attn.masked_bias"),
 )  # fmt: skip
 
+GPT1 = dataclasses.replace(
+    GPT2,
+    model_type="openai-gpt",
+    architecture="OpenAIGPTLMHeadModel",
+    base=Transformer(post_norm=True),
+    fields={key: value for key, value in GPT2.fields.items() if key not in ("n_inner", "activation_function")}
+    | {"vocab_size": ("vocab", 40478), "n_positions": ("context", 512), "afn": ("mlp.activation", "gelu")},
+    modules={"tokens_embed": "tokens", "positions_embed": "positions.table"},
+    buffers=(".attn.bias", "position_ids"),
+)
+
 _LLAMA_FIELDS: dict[str, tuple[str, Any]] = {
     "vocab_size": ("vocab", 32000),
     "num_hidden_layers": ("layers", 32),
@@ -105,18 +119,13 @@ _LLAMA_FIELDS: dict[str, tuple[str, Any]] = {
     "tie_word_embeddings": ("tied", False),
     "initializer_range": ("init_std", 0.02),
     "attention_dropout": ("attention.dropout", 0.0),
-    "rope_theta": ("positions.base", 10_000.0),
-    "rope_scaling.factor": ("positions.stretch", 1.0),
-    "rope_scaling.low_freq_factor": ("positions.low_turns", 1.0),
-    "rope_scaling.high_freq_factor": ("positions.high_turns", 4.0),
-    "rope_scaling.original_max_position_embeddings": ("positions.original_context", 8192),
 }
 _ATTENTION_BIAS = {"attention_bias": ("attention.qkv_bias attention.out_bias", False)}
 
 LLAMA = Family(
     model_type="llama",
     architecture="LlamaForCausalLM",
-    base=Model(norm=RmsNorm(), positions=Rotary(), mlp=SwiGlu(), bias=False),
+    base=Transformer(norm=RmsNorm(), positions=Rotary(), mlp=SwiGlu(), bias=False),
     fields=_LLAMA_FIELDS | _ATTENTION_BIAS | {"mlp_bias": ("bias", False)},
     fixed=_DECODER_ONLY | {"hidden_act": "silu", "rope_interleaved": False, "partial_rotary_factor": 1.0},
     inert={"pretraining_tp", "is_llama_config"},
@@ -138,6 +147,7 @@ LLAMA = Family(
     },
     transposed=True,
     buffers=(".rotary_emb.inv_freq",),
+    rules=(Rope(),),
 )
 
 QWEN2 = dataclasses.replace(
@@ -152,8 +162,8 @@ QWEN2 = dataclasses.replace(
         "num_key_value_heads": ("attention.key_heads", 32),
         "intermediate_size": ("mlp.width", 22016),
     },
-    fixed=LLAMA.fixed | {"use_sliding_window": False, "use_mrope": False, "layer_types": "full_attention"},
-    inert={"sliding_window", "max_window_layers"},  # without use_sliding_window
+    fixed=LLAMA.fixed | {"use_mrope": False},
+    rules=(Rope(), Windows(switched=True, by_layer=True)),
     whole_heads=False,
 )
 
@@ -165,4 +175,109 @@ QWEN3 = dataclasses.replace(
     fields=QWEN2.fields | _ATTENTION_BIAS | {"head_dim": ("attention.head_size", 128)},
 )
 
-FAMILIES = {family.model_type: family for family in (GPT2, LLAMA, QWEN2, QWEN3)}
+_EXPERTS = {f"mlp.experts.{{}}.{name}_proj": f"mlp.expert_{name}" for name in ("gate", "up", "down")}
+_ROUTER_LOSS = {"output_router_logits", "router_aux_loss_coef", "aux_loss_alpha", "seq_aux"}
+
+MIXTRAL = dataclasses.replace(
+    LLAMA,
+    model_type="mixtral",
+    architecture="MixtralForCausalLM",
+    base=dataclasses.replace(LLAMA.base, mlp=Experts(normalise=True)),
+    fields=_LLAMA_FIELDS
+    | {
+        "max_position_embeddings": ("context", 131072),
+        "num_key_value_heads": ("attention.key_heads", 8),
+        "intermediate_size": ("mlp.width", 14336),
+        "rms_norm_eps": ("norm.epsilon", 1e-5),
+        "num_local_experts": ("mlp.count", 8),
+        "num_experts_per_tok": ("mlp.active", 2),
+    },
+    inert=_ROUTER_LOSS | {"router_jitter_noise"},
+    layer_modules=LLAMA.layer_modules
+    | {
+        "block_sparse_moe.gate": "mlp.router",
+        "block_sparse_moe.experts.{}.w1": "mlp.expert_gate",
+        "block_sparse_moe.experts.{}.w3": "mlp.expert_up",
+        "block_sparse_moe.experts.{}.w2": "mlp.expert_down",
+    },
+    rules=(Rope(1e6), Windows(switched=False, by_layer=False)),
+    whole_heads=False,
+)
+
+_SPARSE_FIELDS = {key: value for key, value in _LLAMA_FIELDS.items() if key != "intermediate_size"}
+
+QWEN3_MOE = dataclasses.replace(
+    QWEN3,
+    model_type="qwen3_moe",
+    architecture="Qwen3MoeForCausalLM",
+    base=dataclasses.replace(QWEN3.base, mlp=Experts()),
+    fields=_SPARSE_FIELDS
+    | _ATTENTION_BIAS
+    | {
+        "vocab_size": ("vocab", 151936),
+        "num_hidden_layers": ("layers", 24),
+        "hidden_size": ("width", 2048),
+        "max_position_embeddings": ("context", 32768),
+        "num_key_value_heads": ("attention.key_heads", 4),
+        "num_experts": ("mlp.count", 128),
+        "num_experts_per_tok": ("mlp.active", 8),
+        "moe_intermediate_size": ("mlp.width", 768),
+        "norm_topk_prob": ("mlp.normalise", False),
+    },
+    inert=_ROUTER_LOSS,
+    layer_modules=LLAMA.layer_modules | _EXPERTS | {"mlp.gate": "mlp.router"},
+    rules=(Rope(), Windows(switched=True, by_layer=False), DenseLayers(leading=False, width=6144)),
+    aliases=(("num_local_experts", "num_experts"),),
+)
+
+DEEPSEEK_V3 = dataclasses.replace(
+    QWEN3_MOE,
+    model_type="deepseek_v3",
+    architecture="DeepseekV3ForCausalLM",
+    base=dataclasses.replace(LLAMA.base, attention=Latent(), mlp=Experts(scores="sigmoid")),
+    fields={key: value for key, value in _SPARSE_FIELDS.items() if key not in ("num_key_value_heads", "head_dim")}
+    | {
+        "vocab_size": ("vocab", 129280),
+        "num_hidden_layers": ("layers", 61),
+        "hidden_size": ("width", 7168),
+        "num_attention_heads": ("heads", 128),
+        "max_position_embeddings": ("context", 4096),
+        "kv_lora_rank": ("attention.rank", 512),
+        "q_lora_rank": ("attention.query_rank", 1536),
+        "qk_nope_head_dim": ("attention.head_size", 128),
+        "qk_rope_head_dim": ("attention.rotary_size", 64),
+        "v_head_dim": ("attention.value_size", 128),
+        "attention_bias": ("attention.bias", False),
+        "rope_interleave": ("positions.interleaved", True),
+        "n_routed_experts": ("mlp.count", 256),
+        "num_experts_per_tok": ("mlp.active", 8),
+        "n_shared_experts": ("mlp.shared", 1),
+        "moe_intermediate_size": ("mlp.width", 2048),
+        "norm_topk_prob": ("mlp.normalise", True),
+        "routed_scaling_factor": ("mlp.scale", 2.5),
+        "n_group": ("mlp.groups", 8),
+        "topk_group": ("mlp.active_groups", 4),
+    },
+    fixed=LLAMA.fixed | {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1},
+    inert=_ROUTER_LOSS | {"head_dim", "qk_head_dim", "num_mtp_layers", "ep_size", "pretraining_tp"},
+    layer_modules=QWEN3_MOE.layer_modules
+    | {
+        "self_attn.q_a_proj": "attention.query_latent",
+        "self_attn.q_a_layernorm": "attention.query_latent_norm",
+        "self_attn.q_b_proj": "attention.query_up",
+        "self_attn.kv_a_proj_with_mqa": "attention.latent",
+        "self_attn.kv_a_layernorm": "attention.latent_norm",
+        "self_attn.kv_b_proj": "attention.expand",
+        "mlp.gate.e_score_correction_bias": "mlp.selection_bias",
+        **{f"mlp.shared_experts.{name}_proj": f"mlp.shared.{name}" for name in ("gate", "up", "down")},
+    },
+    rules=(
+        Rope(sharpens=True),
+        DenseLayers(leading=True, width=18432),
+        Derived("num_key_value_heads", "heads"),
+        Derived("num_nextn_predict_layers", value=0),
+    ),
+    aliases=(("num_local_experts", "n_routed_experts"),),
+)
+
+FAMILIES = {f.model_type: f for f in (GPT2, GPT1, LLAMA, QWEN2, QWEN3, MIXTRAL, QWEN3_MOE, DEEPSEEK_V3)}

@@ -1,6 +1,7 @@
 """Between safetensors files and our weights, by a family's table, one tensor at a time."""
 
 import contextlib
+import functools
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -28,11 +29,16 @@ class Tensor(NamedTuple):
 
     parts: dict[str, Spec]  # ours, joined along their last axis
     transposed: bool
+    expert: tuple[int, ...] = ()  # its place along the first axis of ours, if it is one expert's
 
     @property
     def shape(self) -> tuple[int, ...]:
-        shapes = [spec.shape for spec in self.parts.values()]
+        shapes = [spec.shape[len(self.expert) :] for spec in self.parts.values()]
         return (*shapes[0][:-1], sum(shape[-1] for shape in shapes))[:: -1 if self.transposed else 1]
+
+    def place(self, spec: Spec) -> tuple[int | slice, ...]:
+        """Where it lies in one of ours, which may be padded."""
+        return (*self.expert, *map(slice, spec.shape[len(self.expert) :]))
 
 
 def tensor_table(family: Family, specs: Tree) -> dict[str, Tensor]:
@@ -41,14 +47,14 @@ def tensor_table(family: Family, specs: Tree) -> dict[str, Tensor]:
     for i in range(sum(name.startswith("block_") for name in specs)):
         for theirs, ours in family.layer_modules.items():
             modules[f"{family.prefix}{family.layers}.{i}.{theirs}"] = [f"block_{i}.{part}" for part in ours.split()]
-    return {
-        f"{module}.{their_leaf}": Tensor(
-            {p + leaf: flat[p + leaf] for p in parts}, family.transposed and leaf == ".kernel"
-        )
-        for module, parts in modules.items()
-        for leaf, their_leaf in (("", "weight"), (".kernel", "weight"), (".scale", "weight"), (".bias", "bias"))
-        if parts[0] + leaf in flat
-    }
+    table = {}
+    for module, parts in modules.items():
+        for leaf in [leaf for leaf in ("", ".kernel", ".scale", ".bias") if parts[0] + leaf in flat]:
+            spec, joined = flat[parts[0] + leaf], {part + leaf: flat[part + leaf] for part in parts}
+            name = module + ("" if spec.role == "state" else ".bias" if leaf == ".bias" else ".weight")
+            for expert in np.ndindex(spec.shape[:1] if "{}" in name else ()):
+                table[name.format(*expert)] = Tensor(joined, family.transposed and spec.role == "matrix", expert)
+    return table
 
 
 def read_weights(files: ModelFiles, family: Family, specs: Tree, layout: Layout) -> Tree:
@@ -67,15 +73,17 @@ def read_weights(files: ModelFiles, family: Family, specs: Tree, layout: Layout)
         del stored[HEAD]
     _check(files.name, table, stored)
 
-    weights = {}
+    weights: dict[str, Any] = {}
     for name, tensor in table.items():
         array = read(name).T if tensor.transposed else read(name)
         ends = np.cumsum([spec.shape[-1] for spec in tensor.parts.values()])
         for (ours, spec), part in zip(tensor.parts.items(), np.split(array, ends[:-1], axis=-1), strict=True):
             placed = layout.placed(spec)
-            padded = np.zeros(placed.shape, placed.dtype)
-            padded[tuple(map(slice, spec.shape))] = part
-            weights[ours] = jax.block_until_ready(jax.device_put(padded, placed.sharding))
+            if ours not in weights:
+                weights[ours] = np.zeros(placed.shape, placed.dtype)
+            weights[ours][tensor.place(spec)] = part
+            if tensor.expert in ((), (spec.shape[0] - 1,)):  # it is whole
+                weights[ours] = jax.block_until_ready(jax.device_put(weights[ours], placed.sharding))
     return unflatten_dict(weights, sep=".")
 
 
@@ -83,23 +91,34 @@ def write_weights(folder: Path, family: Family, specs: Tree, weights: Tree, dtyp
     """`specs` are those of the family's own model. One that `weights` lacks is a bias, and is written as zeros."""
     flat, table = flatten_dict(weights, sep="."), tensor_table(family, specs)
 
+    @functools.lru_cache(1)  # a layer's experts follow each other
+    def on_host(name: str) -> np.ndarray:
+        return np.asarray(flat[name])
+
+    def type_of(tensor: Tensor) -> np.dtype:
+        """Rounding a router would change which experts it chooses."""
+        return np.dtype("float32" if any(s.role in ("router", "state") for s in tensor.parts.values()) else dtype)
+
     def joined(tensor: Tensor) -> np.ndarray:
         parts = [
-            np.asarray(flat[ours])[tuple(map(slice, spec.shape))] if ours in flat else np.zeros(spec.shape)
+            on_host(ours)[tensor.place(spec)] if ours in flat else np.zeros(spec.shape)
             for ours, spec in tensor.parts.items()
         ]
         array = np.concatenate(parts, axis=-1)
         # safetensors writes raw memory as if it were in C order.
-        return np.ascontiguousarray(array.T if tensor.transposed else array, dtype)
+        return np.ascontiguousarray(array.T if tensor.transposed else array, type_of(tensor))
 
     def size(name: str) -> int:
-        return int(np.prod(table[name].shape)) * np.dtype(dtype).itemsize
+        return int(np.prod(table[name].shape)) * type_of(table[name]).itemsize
 
-    groups: list[list[str]] = [[]]
+    groups: list[list[str]] = []
+    room = -1
     for name in table:
-        if groups[-1] and sum(map(size, [*groups[-1], name])) > FILE_BYTES:
+        if size(name) > room:
             groups.append([])
+            room = FILE_BYTES
         groups[-1].append(name)
+        room -= size(name)
     places: dict[str, str] = {}
     for number, names in enumerate(groups, 1):
         file = SINGLE if len(groups) == 1 else f"model-{number:05}-of-{len(groups):05}.safetensors"
@@ -147,7 +166,9 @@ def _stored_tensors(files: ModelFiles, family: Family) -> dict[str, _Stored]:
                 stored[name] = _Stored(
                     path, key, tuple(file.get_slice(key).get_shape()), file.get_slice(key).get_dtype()
                 )
-    return stored
+    # Like transformers, we pass over DeepSeek's layers for multi-token prediction, and shared experts of no width.
+    drafting = tuple(name.removesuffix("eh_proj.weight") for name in stored if name.endswith(".eh_proj.weight"))
+    return {name: tensor for name, tensor in stored.items() if all(tensor.shape) and not name.startswith(drafting)}
 
 
 def _check(model: str, table: dict[str, Tensor], stored: dict[str, _Stored]) -> None:

@@ -1,131 +1,13 @@
-"""A model's `tokenizer.json`, read as a Tokenizer; and any Tokenizer, written as one."""
+"""Any Tokenizer, written as the files that transformers reads."""
 
-import functools
-import itertools
 import json
-import re
-from typing import Any
 
-import numpy as np
 import tokenizers
 
-from jaxgpt.errors import UserError, summary
-from jaxgpt.hub import ModelFiles
-from jaxgpt.tokenizer import Chars, OwnTokenizer, Tokenizer
+from jaxgpt.tokenizer import Chars, OwnTokenizer, Pretrained, Tokenizer
+from jaxgpt.tokenizer.pretrained import GENERATION, SETTINGS, SPELLING, TOKENIZER
 
-TOKENIZER, SETTINGS, GENERATION, TEMPLATE = (
-    "tokenizer.json", "tokenizer_config.json", "generation_config.json", "chat_template.jinja",
-)  # fmt: skip
 END_OF_TEXT = "<|endoftext|>"
-
-# A byte-level vocabulary spells a visible byte as itself, and the others as the characters from 256 on.
-_VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_HIDDEN = [byte for byte in range(256) if byte not in _VISIBLE]
-_SPELLING = {byte: byte for byte in _VISIBLE} | {byte: 256 + n for n, byte in enumerate(_HIDDEN)}
-_BYTE_OF = {letter: byte for byte, letter in _SPELLING.items()}
-
-
-class Pretrained(Tokenizer):
-    """`tokenizer.json` is followed as it stands, since that is what the model was trained with."""
-
-    def __init__(self, name: str, texts: dict[str, str], config: dict[str, Any]) -> None:
-        """`texts` are the model's tokenizer files by name."""
-        self.name, self.texts = name, texts
-        self.settings = json.loads(texts.get(SETTINGS, "{}"))
-        self._text = self._parsed()
-        self._text.encode_special_tokens = True  # so that a control token's name in a text stays text
-        added = self._text.get_added_tokens_decoder()
-        self.control_names = [token.content for token in added.values() if token.special]
-
-        read = _token_reader(json.loads(self._text.decoder.__getstate__()) if self._text.decoder else {}, name)
-        vocabulary = self._text.get_vocab()
-        self.tokens = [b""] * (max(vocabulary.values()) + 1)
-        for token, i in vocabulary.items():
-            self.tokens[i] = read(token) if i not in added else b"" if added[i].special else token.encode()
-
-        generation = json.loads(texts.get(GENERATION, "{}"))
-        ends = [
-            vocabulary.get(self.named_tokens.get("eos_token", "")),
-            generation.get("eos_token_id", config.get("eos_token_id")),
-        ]
-        ids = [i for end in ends for i in (end if isinstance(end, list) else [end]) if i is not None and i < self.size]
-        self.stop_ids, self.end_of_text = frozenset(ids), ids[0] if ids else self.size - 1
-
-        framed = self._text.post_process(
-            self._text.encode(self.decode(range(self.size)[:300]), add_special_tokens=False)
-        )
-        count = len(list(itertools.takewhile(bool, framed.special_tokens_mask)))
-        self.prefix = tuple(framed.ids[:count])
-
-    @property
-    def named_tokens(self) -> dict[str, str]:
-        """`bos_token`, `eos_token` and the like, as a chat template uses them."""
-        named = {key: value for key, value in self.settings.items() if key.endswith("_token")}
-        named = {key: value.get("content") if isinstance(value, dict) else value for key, value in named.items()}
-        return {key: value for key, value in named.items() if isinstance(value, str)}
-
-    @property
-    def chat_template(self) -> str | None:
-        template = self.texts.get(TEMPLATE) or self.settings.get("chat_template")
-        if isinstance(template, list):
-            return next((entry["template"] for entry in template if entry["name"] == "default"), None)
-        return template
-
-    def encode_piece(self, text: str, continues: bool = False, controls: bool = False) -> np.ndarray:
-        """`controls` is for a chat template's own text, in which the names of control tokens stand for them."""
-        tokenizer = self._controls if controls else self._text
-        # Some tokenizers put a space before a text. Something in front that merges with nothing takes it instead.
-        front = ("a" if text[:1].isspace() else "\n") if continues and self._adds_a_space else ""
-        return np.array(self._ids(tokenizer, front + text)[len(self._ids(tokenizer, front)) :], np.uint32)
-
-    @functools.cached_property
-    def _controls(self) -> tokenizers.Tokenizer:
-        return self._parsed()
-
-    @functools.cached_property
-    def _adds_a_space(self) -> bool:
-        return b"a" in self.tokens and self.decode(self._ids(self._text, "a")) == " a"
-
-    def _parsed(self) -> tokenizers.Tokenizer:
-        parsed = tokenizers.Tokenizer.from_str(self.texts[TOKENIZER])
-        parsed.no_truncation()
-        parsed.no_padding()
-        return parsed
-
-    def _ids(self, tokenizer: tokenizers.Tokenizer, text: str) -> list[int]:
-        try:
-            return tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
-        except Exception as error:  # the library raises no narrower kind
-            lacking = next((repr(c) for c in text if c.encode() not in self.tokens), summary(error))
-            raise UserError(f"The tokenizer of {self.name} cannot encode this text: it has no {lacking}.") from None
-
-
-def read_pretrained(files: ModelFiles, config: dict[str, Any]) -> Pretrained | None:
-    if not files.find(TOKENIZER):
-        return None
-    paths = {name: files.find(name) for name in (TOKENIZER, SETTINGS, GENERATION, TEMPLATE)}
-    try:
-        return Pretrained(files.name, {name: p.read_text("utf-8-sig") for name, p in paths.items() if p}, config)
-    except UserError:
-        raise
-    except Exception as error:  # the library raises no narrower kind
-        raise UserError(f"The tokenizer files of {files.name} cannot be read: {summary(error)}") from error
-
-
-def _token_reader(decoder: dict[str, Any], name: str) -> Any:
-    """From a token's spelling in the vocabulary to its bytes."""
-    kinds = {step.get("type") for step in decoder.get("decoders", [decoder])} - {None}
-    if unknown := kinds - {"ByteLevel", "ByteFallback", "Metaspace", "Replace", "Fuse", "Strip"}:
-        raise UserError(f"The tokenizer of {name} has a {min(unknown)} decoder, which jaxgpt does not implement.")
-
-    def read(token: str) -> bytes:
-        if "ByteLevel" in kinds:
-            return token.translate(_BYTE_OF).encode("latin-1", "replace")
-        if "ByteFallback" in kinds and re.fullmatch("<0x[0-9A-F]{2}>", token):
-            return bytes.fromhex(token[3:5])
-        return (token.replace("▁", " ") if kinds & {"Metaspace", "Replace"} else token).encode()
-
-    return read
 
 
 def tokenizer_files(tokenizer: Tokenizer, context: int) -> dict[str, str]:
@@ -151,7 +33,7 @@ def _converted(own: OwnTokenizer) -> tokenizers.Tokenizer:
         converted = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], unk_token="<unknown>"))
         converted.decoder = tokenizers.decoders.Fuse()
     else:
-        ranks = {token.decode("latin-1").translate(_SPELLING): i for i, token in enumerate(tokens)}
+        ranks = {token.decode("latin-1").translate(SPELLING): i for i, token in enumerate(tokens)}
         merges = [_last_merge(token, ranks) for token in ranks if len(token) > 1]
         converted = tokenizers.Tokenizer(tokenizers.models.BPE(ranks, merges))
         converted.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)  # GPT-2's pattern

@@ -5,8 +5,9 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jaxgpt.config import Model
+from jaxgpt.config import Model, Transformer
 from jaxgpt.hardware import Device
+from jaxgpt.kernels.experts import Tiling
 
 _NVIDIA_OPTIONS = (
     ("xla_gpu_enable_triton_gemm", False),  # cuBLAS needs far less compiling than XLA's own products
@@ -21,6 +22,7 @@ class Kernels:
     dtype: Any = jnp.float32  # of products and activations; weights stay float32
     attention: str = "reference"  # a key of attention.CAUSAL
     loss: str = "reference"  # a key of loss.LOSSES
+    experts: Tiling | None = None  # None puts every token through every expert
     vocab_multiple: int = 1
     compiler_options: tuple[tuple[str, Any], ...] = ()
     note: str = ""  # why a faster kernel was passed over
@@ -30,27 +32,31 @@ def choose_kernels(model: Model, device: Device, dtype: Any = None, *, training:
     """The fastest path for this model on this device."""
     if model.kernels == "reference":
         return Kernels(dtype or jnp.float32)
-    if device.platform == "cpu":
-        kernels = Kernels(dtype or jnp.float32, "blocked", "one_pass")
-    elif device.platform == "tpu":
-        kernels = Kernels(dtype or jnp.bfloat16, "reference", "one_pass", vocab_multiple=128)
+    kernels = _best_on(device)
+    kernels = dataclasses.replace(kernels, dtype=dtype or kernels.dtype)
+    attention = model.resolved().attention if isinstance(model, Transformer) else None
+    if not (size := attention and attention.fused_size):
+        note = ""
+    elif training and getattr(attention, "dropout", None):
+        note = "faster attention has no dropout"
+    elif kernels.attention == "cudnn" and (size % 8 or size > 128):
+        note = f"cuDNN takes head sizes that are multiples of 8 up to 128, not {size}"
+    elif kernels.attention == "cudnn" and kernels.dtype != jnp.bfloat16:
+        note = "cuDNN needs bf16"
     else:
-        kernels = _gpu_kernels(model, device, dtype)
-    if training and getattr(model.attention, "dropout", None):
-        return dataclasses.replace(kernels, attention="reference", note="faster attention has no dropout")
-    return kernels
+        return kernels
+    return dataclasses.replace(kernels, attention="reference", note=note)
 
 
-def _gpu_kernels(model: Model, device: Device, dtype: Any) -> Kernels:
+def _best_on(device: Device) -> Kernels:
+    if device.platform == "cpu":
+        return Kernels(jnp.float32, "blocked", "one_pass", Tiling(lanes=1, fetch=32))
+    plain = Kernels(jnp.bfloat16, "reference", "one_pass", Tiling(lanes=32, fetch=256), vocab_multiple=128)
+    if device.platform == "tpu":
+        return plain
     major = str(device.compute_capability).partition(".")[0]
     if not major.isdigit():  # AMD's cards have names such as gfx942
-        return Kernels(dtype or jnp.bfloat16, "reference", "one_pass", 128, note="cuDNN needs an NVIDIA GPU")
+        return dataclasses.replace(plain, note="cuDNN needs an NVIDIA GPU")
     if int(major) < 8:
-        return Kernels(dtype or jnp.float32, "reference", "one_pass", 128, note="bf16 and cuDNN need Ampere or later")
-    kernels = Kernels(dtype or jnp.bfloat16, "cudnn", "one_pass", 128, _NVIDIA_OPTIONS)
-    if model.head_size % 8 or model.head_size > 128:
-        note = f"cuDNN takes head sizes that are multiples of 8 up to 128, not {model.head_size}"
-        return dataclasses.replace(kernels, attention="reference", note=note)
-    if kernels.dtype != jnp.bfloat16:
-        return dataclasses.replace(kernels, attention="reference", note="cuDNN needs bf16")
-    return kernels
+        return dataclasses.replace(plain, dtype=jnp.float32, note="bf16 and cuDNN need Ampere or later")
+    return dataclasses.replace(plain, attention="cudnn", compiler_options=_NVIDIA_OPTIONS)

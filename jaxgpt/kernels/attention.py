@@ -1,4 +1,7 @@
-"""Attention. Queries are [B, K, G, T, H]; keys and values are [B, K, S, H]."""
+"""Attention. Queries are [B, K, G, T, H]; keys and values are [B, K, S, H], and may differ in H.
+
+Each causal kernel takes the `scale` of the scores, and the `window` of tokens that a query sees, with 0 for all.
+"""
 
 from collections.abc import Callable
 
@@ -6,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxgpt.kernels.products import product
-from jaxgpt.sharding import partition
+from jaxgpt.sharding import partition, resize
 
 QUERY_BLOCK = 128
 
@@ -15,42 +18,51 @@ def attend(
     q_BKGTH: jax.Array,
     k_BKSH: jax.Array,
     v_BKSH: jax.Array,
+    scale: float,
     visible_BTS: jax.Array,
-    dropout: Callable[[jax.Array], jax.Array] = lambda weights: weights,
+    weigh: Callable[[jax.Array], jax.Array] = jax.nn.softmax,
 ) -> jax.Array:
     """Attention under any mask in which every query sees at least one key."""
-    scale = q_BKGTH.shape[-1] ** -0.5
     scores_BKGTS = scale * product("BKGTH,BKSH->BKGTS", q_BKGTH, k_BKSH, jnp.float32)
-    weights_BKGTS = jax.nn.softmax(jnp.where(visible_BTS[:, None, None], scores_BKGTS, -jnp.inf))
-    return product("BKGTS,BKSH->BKGTH", dropout(weights_BKGTS).astype(v_BKSH.dtype), v_BKSH)
+    weights_BKGTS = weigh(jnp.where(visible_BTS[:, None, None], scores_BKGTS, -jnp.inf))
+    return product("BKGTS,BKSH->BKGTH", weights_BKGTS.astype(v_BKSH.dtype), v_BKSH)
 
 
-def causal_mask(queries: int, keys: int) -> jax.Array:
-    """[1, T, S] for queries that stand at the last T of S places."""
-    return jnp.tri(queries, keys, keys - queries, dtype=bool)[None]
+def causal_mask(places_BT: jax.Array, keys: int, window: int) -> jax.Array:
+    """[B, T, S] for queries that stand at these of S places."""
+    back_BTS = places_BT[..., None] - jnp.arange(keys)
+    return (back_BTS >= 0) & (back_BTS < window) if window else back_BTS >= 0
 
 
-def reference(q_BKGTH: jax.Array, k_BKSH: jax.Array, v_BKSH: jax.Array) -> jax.Array:
-    return attend(q_BKGTH, k_BKSH, v_BKSH, causal_mask(q_BKGTH.shape[-2], k_BKSH.shape[-2]))
+def reference(q_BKGTH: jax.Array, k_BKSH: jax.Array, v_BKSH: jax.Array, scale: float, window: int) -> jax.Array:
+    T, S = q_BKGTH.shape[-2], k_BKSH.shape[-2]
+    return attend(q_BKGTH, k_BKSH, v_BKSH, scale, causal_mask(jnp.arange(S - T, S)[None], S, window))
 
 
-def blocked(q_BKGTH: jax.Array, k_BKSH: jax.Array, v_BKSH: jax.Array) -> jax.Array:
-    """Each block of queries meets only the keys up to its end, which skips nearly half of the work."""
-    length = q_BKGTH.shape[-2]
+def blocked(q_BKGTH: jax.Array, k_BKSH: jax.Array, v_BKSH: jax.Array, scale: float, window: int) -> jax.Array:
+    """Each block of queries meets only the keys that it can see, which skips nearly half of the work, or more."""
+    length, blocks = q_BKGTH.shape[-2], []
     size = max(QUERY_BLOCK, length // 8)  # more blocks would save little and compile slowly
-    spans = [(start, start + size) for start in range(0, length, size)]
-    blocks = [reference(q_BKGTH[..., a:b, :], k_BKSH[..., :b, :], v_BKSH[..., :b, :]) for a, b in spans]
+    for start in range(0, length, size):
+        seen = slice(max(0, start - window + 1) if window else 0, start + size)
+        q = q_BKGTH[..., start : start + size, :]
+        blocks.append(reference(q, k_BKSH[..., seen, :], v_BKSH[..., seen, :], scale, window))
     return jnp.concatenate(blocks, axis=-2)
 
 
-def cudnn(q_BKGTH: jax.Array, k_BKSH: jax.Array, v_BKSH: jax.Array) -> jax.Array:
+def cudnn(q_BKGTH: jax.Array, k_BKSH: jax.Array, v_BKSH: jax.Array, scale: float, window: int) -> jax.Array:
     """Flash attention on NVIDIA GPUs. XLA cancels these transposes against the layer's own."""
 
     def on_one_device(q_BKGTH: jax.Array, k_BKSH: jax.Array, v_BKSH: jax.Array) -> jax.Array:
-        B, K, G, T, H = q_BKGTH.shape
-        q, k, v = (x.swapaxes(1, 2) for x in (q_BKGTH.reshape(B, K * G, T, H), k_BKSH, v_BKSH))
-        out_BTNH = jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation="cudnn")
-        return out_BTNH.swapaxes(1, 2).reshape(q_BKGTH.shape)
+        (B, K, G, T, H), value_size = q_BKGTH.shape, v_BKSH.shape[-1]
+        # The call takes one size of head, and zeros change no product.
+        arrays = (q_BKGTH.reshape(B, K * G, T, H), k_BKSH, v_BKSH)
+        q, k, v = (resize(x, (*x.shape[:-1], max(H, value_size))).swapaxes(1, 2) for x in arrays)
+        band = (window - 1, 0) if 0 < window < T else None
+        out_BTNH = jax.nn.dot_product_attention(
+            q, k, v, scale=scale, is_causal=True, local_window_size=band, implementation="cudnn"
+        )
+        return out_BTNH[..., :value_size].swapaxes(1, 2).reshape(B, K, G, T, value_size)
 
     if jax.sharding.get_abstract_mesh().empty:
         return on_one_device(q_BKGTH, k_BKSH, v_BKSH)

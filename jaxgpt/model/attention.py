@@ -1,6 +1,4 @@
-"""Causal attention with one or many key heads, for training, prefill and decoding alike."""
-
-import functools
+"""Causal attention, for training, prefill and decoding alike."""
 
 import flax.linen as nn
 import jax
@@ -8,28 +6,41 @@ import jax.numpy as jnp
 
 from jaxgpt import config
 from jaxgpt.kernels.attention import CAUSAL, attend, causal_mask
-from jaxgpt.model.base import Context, Layer, dropout, layer
+from jaxgpt.model.base import Context, Layer, dropout, layer, write_slots
 from jaxgpt.sharding import Tree
 
 
-def write_slots(cache: Tree, new: Tree, positions_BT: jax.Array) -> Tree:
-    """Puts each token's entry in the slot of its position. Slots are the last axis but one; past them is dropped."""
-    write_row = jax.vmap(lambda slots, entries, positions_T: slots.at[..., positions_T, :].set(entries, mode="drop"))
-    return jax.tree.map(lambda slots, entries: write_row(slots, entries, positions_BT), cache, new)
+class Attention(Layer):
+    """A subclass makes queries, keys and values, chooses what to cache, and leaves the masks and kernels to this."""
 
+    def attend(
+        self, q_BKGTH: jax.Array, k_BKSH: jax.Array, v_BKSH: jax.Array, context: Context, *,
+        cached: bool, scale: float, window: int = 0,
+    ) -> jax.Array:  # fmt: skip
+        """[B, T, N, H]. If `cached`, the keys are a cache's slots; if not, they are these T tokens."""
+        (B, K, G, T, _), S = q_BKGTH.shape, k_BKSH.shape[-2]
+        rate = 0 if context.dropout_keys_B is None else getattr(self.options, "dropout", 0)
 
-def visible(context: Context, slots: int | None) -> jax.Array:
-    """[B, T, S]: with a cache, the slots up to a query's own; with none, its segment up to itself."""
-    if slots is not None:
-        return jnp.arange(slots) <= context.positions_BT[..., None]
-    length = context.positions_BT.shape[1]
-    if context.segments_BT is None:
-        return causal_mask(length, length)
-    return causal_mask(length, length) & (context.segments_BT[:, :, None] == context.segments_BT[:, None, :])
+        def weigh(scores_BKGTS: jax.Array) -> jax.Array:
+            weights_BKGTS = jax.nn.softmax(self.show("masked scores", scores_BKGTS))
+            return dropout(self.show("attention", weights_BKGTS), rate, context, self.path)
+
+        if self.kernels.attention != "reference" and not cached and context.segments_BT is None and not rate:
+            out_BKGTH = CAUSAL[self.kernels.attention](q_BKGTH, k_BKSH, v_BKSH, scale, window)
+        else:
+            visible_BTS = causal_mask(context.positions_BT if cached else jnp.arange(T)[None], S, window)
+            if not cached and context.segments_BT is not None:
+                visible_BTS &= context.segments_BT[:, :, None] == context.segments_BT[:, None, :]
+            out_BKGTH = attend(q_BKGTH, k_BKSH, v_BKSH, scale, visible_BTS, weigh)
+        return jnp.moveaxis(out_BKGTH, 3, 1).reshape(B, T, K * G, -1)
+
+    def join(self, out_BTNH: jax.Array, bias: bool) -> jax.Array:
+        joined = self.show("joined heads", out_BTNH.reshape(*out_BTNH.shape[:2], -1))
+        return self.project_out("out", joined, "heads", bias)
 
 
 @layer.register(config.MultiHead)
-class MultiHead(Layer):
+class MultiHead(Attention):
     @nn.compact
     def __call__(self, x_BTD: jax.Array, context: Context, cache: Tree | None) -> tuple[jax.Array, Tree]:
         options, positions = self.options, layer(self.config.positions, self.config, self.kernels, name="positions")
@@ -39,19 +50,26 @@ class MultiHead(Layer):
             y_BTNH = self.project_in(name, x_BTD, count * H, "heads", options.qkv_bias).reshape(B, T, count, H)
             if placed and options.qk_norm:
                 y_BTNH = layer(self.config.norm, self.config, self.kernels, name=f"{name}_norm")(y_BTNH)
-            return (positions.turn(y_BTNH, context.positions_BT) if placed else y_BTNH).swapaxes(1, 2)
+            return self.show(name, (positions.turn(y_BTNH, context.positions_BT) if placed else y_BTNH).swapaxes(1, 2))
 
         q_BKGTH = heads("query", self.config.heads, placed=True).reshape(B, K, -1, T, H)
-        seen = {"keys": heads("key", K, placed=True), "values": heads("value", K, placed=False)}
-        if cache is not None:
-            seen = write_slots(cache, seen, context.positions_BT)
-        k_BKSH, v_BKSH = seen["keys"], seen["values"]
+        new = {"keys": heads("key", K, placed=True), "values": heads("value", K, placed=False)}
+        seen = write_slots(cache, new, context.positions_BT)
+        out_BTNH = self.attend(
+            q_BKGTH, seen["keys"], seen["values"], context,
+            cached=cache is not None, scale=positions.score_scale(H), window=max(options.windows, default=0),
+        )  # fmt: skip
+        return self.join(out_BTNH, options.out_bias), seen
 
-        drops = options.dropout and context.dropout_keys_B is not None
-        if cache is None and context.segments_BT is None and not drops:
-            out_BKGTH = CAUSAL[self.kernels.attention](q_BKGTH, k_BKSH, v_BKSH)
-        else:
-            visible_BTS = visible(context, None if cache is None else k_BKSH.shape[-2])
-            drop = functools.partial(dropout, rate=options.dropout, context=context, place=self.path)
-            out_BKGTH = attend(q_BKGTH, k_BKSH, v_BKSH, visible_BTS, drop)
-        return self.project_out("out", jnp.moveaxis(out_BKGTH, 3, 1).reshape(B, T, -1), "heads", options.out_bias), seen
+
+@layer.register(config.Average)
+class Average(Attention):
+    """Attention with one head whose scores are all equal."""
+
+    @nn.compact
+    def __call__(self, x_BTD: jax.Array, context: Context, cache: Tree | None) -> tuple[jax.Array, Tree]:
+        v_BKTH = self.project_in("value", x_BTD, self.config.width, "heads", self.config.bias)[:, None]
+        v_BKSH = write_slots(cache, self.show("value", v_BKTH), context.positions_BT)
+        q_BKGTH, k_BKSH = jnp.zeros_like(v_BKTH[:, None, ..., :1]), jnp.zeros_like(v_BKSH[..., :1])
+        out_BTNH = self.attend(q_BKGTH, k_BKSH, v_BKSH, context, cached=cache is not None, scale=1.0)
+        return self.join(out_BTNH, self.config.bias), v_BKSH

@@ -1,4 +1,4 @@
-"""What every layer shares: how it is found from its config variant, projections and dropout."""
+"""What every layer shares: how it is found from its config variant, projections, the cache and dropout."""
 
 import functools
 import math
@@ -9,11 +9,11 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from jaxgpt.config import Model
+from jaxgpt.config import Transformer
 from jaxgpt.kernels import Kernels
 from jaxgpt.kernels.products import product
 from jaxgpt.model.weights import normal, weight
-from jaxgpt.sharding import Spec, shard
+from jaxgpt.sharding import Spec, Tree, shard
 
 
 class Context(NamedTuple):
@@ -24,12 +24,28 @@ class Context(NamedTuple):
     dropout_keys_B: jax.Array | None  # None turns dropout off
 
 
-class Layer(nn.Module):
+def make_context(tokens_BT: jax.Array, positions_BT: Any, segments_BT: Any, dropout_keys_B: Any) -> Context:
+    if positions_BT is None:
+        positions_BT = jnp.broadcast_to(jnp.arange(tokens_BT.shape[1]), tokens_BT.shape)
+    return Context(positions_BT, segments_BT, dropout_keys_B)
+
+
+class Module(nn.Module):
+    def show(self, name: str, x: jax.Array) -> jax.Array:
+        """Does nothing, but `jaxgpt explain` listens. `x` is [B, T, ...], or has heads between the two."""
+        return x
+
+
+class Layer(Module):
     options: Any  # the config variant that this layer implements
-    config: Model
+    config: Transformer
     kernels: Kernels
 
-    def project_in(self, name: str, x_BTD: jax.Array, size: int, axis: str, bias: bool) -> jax.Array:
+    def with_aux(self, x_BTD: jax.Array) -> tuple[jax.Array, Any]:
+        """How a block calls its feed-forward layer. One that has a side result defines this instead of `__call__`."""
+        return self(x_BTD), None
+
+    def project_in(self, name: str, x_BTD: jax.Array, size: int, axis: str | None, bias: bool) -> jax.Array:
         """From the residual stream to `size` values along the named axis."""
         y = Linear(size, ("width", axis), self.config.init_std, bias, name=name)(x_BTD)
         return shard(y, "rows", None, axis)
@@ -41,14 +57,14 @@ class Layer(nn.Module):
 
 
 @functools.singledispatch
-def layer(options: Any, config: Model, kernels: Kernels, *, name: str) -> Any:
+def layer(options: Any, config: Transformer, kernels: Kernels, *, name: str) -> Any:
     """The Layer for a config variant. `@layer.register(Variant)` on a subclass of Layer adds one."""
     raise NotImplementedError(f"No layer is registered for {type(options).__name__}; see `layer.register`.")
 
 
 class Linear(nn.Module):
     size: int
-    axes: tuple[str, str]
+    axes: tuple[str | None, str | None]
     std: float
     bias: bool
 
@@ -59,6 +75,14 @@ class Linear(nn.Module):
         if self.bias:
             y += weight(self, "bias", Spec((self.size,), self.axes[1:])).astype(x.dtype)
         return y.reshape(*x.shape[:-1], self.size)
+
+
+def write_slots(cache: Tree | None, new: Tree, positions_BT: jax.Array) -> Tree:
+    """Puts each token's entry in the slot of its position. Slots are the last axis but one; past them is dropped."""
+    if cache is None:
+        return new
+    write_row = jax.vmap(lambda slots, entries, positions_T: slots.at[..., positions_T, :].set(entries, mode="drop"))
+    return jax.tree.map(lambda slots, entries: write_row(slots, entries, positions_BT), cache, new)
 
 
 def dropout(x: jax.Array, rate: float, context: Context, place: tuple[str, ...]) -> jax.Array:

@@ -25,7 +25,7 @@ class Mlp(Layer):
         hidden_BTF = self.project_in("up", x_BTD, self.options.width, "hidden", bias)
         # Recomputed in the backward pass, so that only its input is kept.
         activation = jax.checkpoint(ACTIVATIONS[self.options.activation])
-        return self.project_out("down", activation(hidden_BTF), "hidden", bias)
+        return self.project_out("down", self.show("MLP hidden", activation(hidden_BTF)), "hidden", bias)
 
 
 @layer.register(config.SwiGlu)
@@ -36,4 +36,4 @@ class SwiGlu(Layer):
         gate_BTF = self.project_in("gate", x_BTD, self.options.width, "hidden", bias)
         up_BTF = self.project_in("up", x_BTD, self.options.width, "hidden", bias)
         gated = jax.checkpoint(lambda gate, up: jax.nn.silu(gate) * up)
-        return self.project_out("down", gated(gate_BTF, up_BTF), "hidden", bias)
+        return self.project_out("down", self.show("MLP hidden", gated(gate_BTF, up_BTF)), "hidden", bias)

@@ -1,5 +1,7 @@
 """Positions. A kind may add to the embeddings, turn the queries and keys, or both."""
 
+import math
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -18,6 +20,9 @@ class Positions(Layer):
     def turn(self, x_BTNH: jax.Array, positions_BT: jax.Array) -> jax.Array:
         return x_BTNH
 
+    def score_scale(self, head_size: int) -> float:
+        return head_size**-0.5
+
 
 @layer.register(config.Learned)
 class Learned(Positions):
@@ -25,22 +30,50 @@ class Learned(Positions):
     def __call__(self, x_BTD: jax.Array, positions_BT: jax.Array) -> jax.Array:
         model = self.config
         table = Spec((model.context, model.width), (None, "width"), normal(model.init_std), "table")
-        return x_BTD + look_up(weight(self, "table", table), positions_BT)
+        return self.show("embedding + position", x_BTD + look_up(weight(self, "table", table), positions_BT))
+
+
+@layer.register(config.Sinusoidal)
+class Sinusoidal(Positions):
+    def __call__(self, x_BTD: jax.Array, positions_BT: jax.Array) -> jax.Array:
+        """Sines and cosines by turns. As in the first transformer, the embedding grows by √D so as not to drown."""
+        D = x_BTD.shape[-1]
+        angles = positions_BT[..., None] * np.repeat(_frequencies(self.options.base, D), 2)[:D].astype(np.float32)
+        waves_BTD = jnp.where(np.arange(D) % 2, jnp.cos(angles), jnp.sin(angles))
+        return self.show("embedding + position", x_BTD * math.sqrt(D) + waves_BTD)
 
 
 @layer.register(config.Rotary)
 class Rotary(Positions):
     def turn(self, x_BTNH: jax.Array, positions_BT: jax.Array) -> jax.Array:
         """Value i pairs with value i + H/2. The angles are float32: bf16 cannot tell position 256 from 257."""
-        angles = positions_BT[..., None, None].astype(jnp.float32) * frequencies(self.options, x_BTNH.shape[-1])
-        cos, sin = jnp.cos(angles), jnp.sin(angles)
-        first, second = jnp.split(x_BTNH, 2, axis=-1)
+        plain = _frequencies(self.options.base, x_BTNH.shape[-1])
+        kept = np.clip(self.kept(plain * self.options.original_context / (2 * np.pi)), 0, 1)
+        frequencies = (plain * (kept + (1 - kept) / self.options.stretch)).astype(np.float32)
+        angles = positions_BT[..., None, None].astype(jnp.float32) * frequencies
+        gain = getattr(self.options, "gain", 1.0)
+        cos, sin = gain * jnp.cos(angles), gain * jnp.sin(angles)
+        # Interleaved pairs come out split too. Queries and keys are reordered alike, so no score changes.
+        first, second = (x_BTNH[..., ::2], x_BTNH[..., 1::2]) if self.options.interleaved else jnp.split(x_BTNH, 2, -1)
         return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x_BTNH.dtype)
 
+    def kept(self, turns: np.ndarray) -> np.ndarray:
+        """From 1 for a pair that keeps its speed to 0 for one that is stretched, by its turns in the first context."""
+        return (turns - self.options.low_turns) / (self.options.high_turns - self.options.low_turns)
 
-def frequencies(options: config.Rotary, head_size: int) -> np.ndarray:
-    """Radians a position, for each pair."""
-    plain = options.base ** -(np.arange(0, head_size, 2) / head_size)
-    turns = plain * options.original_context / (2 * np.pi)
-    kept = np.clip((turns - options.low_turns) / (options.high_turns - options.low_turns), 0, 1)
-    return (plain * (kept + (1 - kept) / options.stretch)).astype(np.float32)
+
+@layer.register(config.Yarn)
+class Yarn(Rotary):
+    def kept(self, turns: np.ndarray) -> np.ndarray:
+        options, pairs = self.options, len(turns)
+        first, last = (pairs * math.log(turns[0] / n, options.base) for n in (options.high_turns, options.low_turns))
+        first, last = max(math.floor(first), 0), min(math.ceil(last), 2 * pairs - 1)
+        return 1 - (np.arange(pairs) - first) / (last - first or 1e-3)
+
+    def score_scale(self, head_size: int) -> float:
+        return super().score_scale(head_size) * self.options.growth(self.options.sharpen) ** 2
+
+
+def _frequencies(base: float, size: int) -> np.ndarray:
+    """Radians a position, for each pair of values."""
+    return base ** -(np.arange(0, size, 2) / size)

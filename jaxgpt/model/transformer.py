@@ -1,49 +1,75 @@
 """The decoder-only transformer, and its one forward pass.
 
 Axes: B rows, T queries, S key slots, D width, K key heads, G queries per key head, H head size, F hidden,
-V vocabulary, N heads, or the tokens of all rows.
+E experts, A active experts, R latent, V vocabulary, N heads, or the tokens of all rows.
 """
+
+from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from jaxgpt.config import Model
+from jaxgpt import config
 from jaxgpt.kernels import Kernels
-from jaxgpt.kernels.loss import LOSSES
-from jaxgpt.kernels.products import product
-from jaxgpt.model.base import Context, dropout, layer
+from jaxgpt.model.base import Context, Linear, Module, dropout, layer, make_context
+from jaxgpt.model.experts import Routing, rebalanced, routing_losses
+from jaxgpt.model.network import Headed, Mean, network
 from jaxgpt.model.weights import normal, weight
 from jaxgpt.sharding import Spec, Tree, look_up
 
 
-class Block(nn.Module):
-    config: Model
+class Block(Module):
+    config: config.Transformer  # as it is at this layer
     kernels: Kernels
 
     @nn.compact
-    def __call__(self, x_BTD: jax.Array, context: Context, cache: Tree | None) -> tuple[jax.Array, Tree]:
+    def __call__(self, x_BTD: jax.Array, context: Context, cache: Tree | None) -> tuple[jax.Array, Tree, Any]:
         config, kernels = self.config, self.kernels
 
-        y_BTD = layer(config.norm, config, kernels, name="attention_norm")(x_BTD)
-        y_BTD, cache = layer(config.attention, config, kernels, name="attention")(y_BTD, context, cache)
-        x_BTD += dropout(y_BTD, config.dropout, context, (*self.path, "after_attention"))
+        def residual(name: str, branch: Any, x_BTD: jax.Array) -> tuple[jax.Array, Any]:
+            norm = layer(config.norm, config, kernels, name=f"{name}_norm")
+            y_BTD, extra = branch(x_BTD if config.post_norm else norm(x_BTD))
+            x_BTD += dropout(y_BTD, config.dropout, context, (*self.path, f"after_{name}"))
+            return self.show(f"stream after {name}", norm(x_BTD) if config.post_norm else x_BTD), extra
 
-        y_BTD = layer(config.norm, config, kernels, name="mlp_norm")(x_BTD)
-        y_BTD = layer(config.mlp, config, kernels, name="mlp")(y_BTD)
-        x_BTD += dropout(y_BTD, config.dropout, context, (*self.path, "after_mlp"))
-        return x_BTD, cache
+        attention = layer(config.attention, config, kernels, name="attention")
+        x_BTD, cache = residual("attention", lambda y_BTD: attention(y_BTD, context, cache), x_BTD)
+        x_BTD, aux = residual("mlp", layer(config.mlp, config, kernels, name="mlp").with_aux, x_BTD)
+        return x_BTD, cache, aux
 
 
-class Transformer(nn.Module):
-    config: Model
-    kernels: Kernels = Kernels()
+class Lookahead(Module):
+    """One head of DeepSeek-V3's multi-token prediction: from a hidden state and the token after it, the next state."""
+
+    config: config.Transformer
+    kernels: Kernels
+
+    @nn.compact
+    def __call__(
+        self, hidden_BTD: jax.Array, next_BTD: jax.Array, context: Context, cache: Tree | None
+    ) -> tuple[jax.Array, Tree, Any]:
+        config, kernels = self.config, self.kernels
+
+        def norm(name: str, x_BTD: jax.Array) -> jax.Array:
+            return layer(config.norm, config, kernels, name=f"{name}_norm")(x_BTD)
+
+        both = jnp.concatenate([norm("token", next_BTD), norm("hidden", hidden_BTD)], axis=-1)
+        x_BTD = Linear(config.width, (None, "width"), config.init_std, bias=False, name="join")(both)
+        x_BTD, cache, aux = Block(config, kernels, name="block")(x_BTD, context, cache)
+        return norm("final", x_BTD), cache, aux
+
+
+@network.register(config.Transformer)
+class Transformer(Headed):
+    only: tuple[int, ...] | None = None  # the blocks to run, for an outline of a deep model
 
     def setup(self) -> None:
-        config = self.config
+        config = self.config.resolved()
         table = Spec((config.vocab_size, config.width), ("vocab", "width"), normal(config.init_std), "table")
         self.tokens_VD = weight(self, "tokens", table)
         self.head_VD = self.tokens_VD if config.tied else weight(self, "head", table)
+        self.mtp = [Lookahead(config.at_layer(config.layers - 1), self.kernels) for _ in range(config.mtp_heads)]
 
     @nn.compact
     def __call__(
@@ -54,32 +80,49 @@ class Transformer(nn.Module):
         cache: list[Tree] | None = None,
         *,
         dropout_keys_B: jax.Array | None = None,
-    ) -> tuple[jax.Array, list[Tree], dict[str, jax.Array]]:
-        """Returns hidden states, each layer's cache, and side results by name, of which a dense model has none.
-
-        With no cache, attention is causal within a segment, and the cache returned holds these T tokens.
-        With one, a token's slot is its position, and a query sees the slots up to its own.
-        Positions default to 0, 1, 2 and so on.
-        """
-        config = self.config.resolved()
-        if positions_BT is None:
-            positions_BT = jnp.broadcast_to(jnp.arange(tokens_BT.shape[1]), tokens_BT.shape)
-        context = Context(positions_BT, segments_BT, dropout_keys_B)
-        x_BTD = look_up(self.tokens_VD, tokens_BT, "vocab")
-        x_BTD = layer(config.positions, config, self.kernels, name="positions")(x_BTD, positions_BT)
+    ) -> tuple[jax.Array, list[Tree], dict[str, Routing]]:
+        """The cache has an entry for each layer. The side results are the routing of those that have experts."""
+        config, context = self.config.resolved(), make_context(tokens_BT, positions_BT, segments_BT, dropout_keys_B)
+        x_BTD = self.show("token embedding", look_up(self.tokens_VD, tokens_BT, "vocab"))
+        x_BTD = layer(config.positions, config, self.kernels, name="positions")(x_BTD, context.positions_BT)
         x_BTD = dropout(x_BTD.astype(self.kernels.dtype), config.dropout, context, ("embedding",))
-        caches = list(cache or [None] * config.layers)
-        for i in range(config.layers):
-            x_BTD, caches[i] = Block(config, self.kernels, name=f"block_{i}")(x_BTD, context, caches[i])
-        final_norm = layer(config.norm, config, self.kernels, name="final_norm")
-        return final_norm(x_BTD), caches, {}
+        caches, aux = list(cache or [None] * config.layers), {}
+        for i in self.only or range(config.layers):
+            block = Block(config.at_layer(i), self.kernels, name=f"block_{i}")
+            x_BTD, caches[i], aux[f"block_{i}"] = block(x_BTD, context, caches[i])
+        if not config.post_norm:
+            x_BTD = self.show("final norm", layer(config.norm, config, self.kernels, name="final_norm")(x_BTD))
+        return x_BTD, caches, {name: routing for name, routing in aux.items() if routing is not None}
 
-    def logits(self, hidden: jax.Array) -> jax.Array:
-        """Float32 scores for the next token, with no padded ids. `hidden` is [..., D]."""
-        return product("...D,VD->...V", hidden, self.head_VD, jnp.float32)[..., : self.config.vocab_size]
+    def look_ahead(
+        self, head: int, hidden_BTD: jax.Array, next_BT: jax.Array, context: Context, cache: Tree | None = None
+    ) -> tuple[jax.Array, Tree, Routing | None]:
+        """Hidden states that predict the tokens after `next_BT`, from those that predicted `next_BT`."""
+        next_BTD = look_up(self.tokens_VD, next_BT, "vocab").astype(hidden_BTD.dtype)
+        return self.mtp[head](hidden_BTD, next_BTD, context, cache)
 
-    def losses(self, hidden_BTD: jax.Array, targets_BT: jax.Array) -> jax.Array:
-        """Each target's cross-entropy in nats, and 0 where the target is negative."""
-        hidden_ND = hidden_BTD.reshape(-1, self.config.width)
-        losses_N = LOSSES[self.kernels.loss](hidden_ND, self.head_VD, targets_BT.ravel(), self.config.vocab_size)
-        return losses_N.reshape(targets_BT.shape)
+    def objective(
+        self, tokens_BT: jax.Array, targets_BT: jax.Array, dropout_keys_B: jax.Array | None = None
+    ) -> tuple[jax.Array, dict[str, Mean]]:
+        hidden_BTD, _, aux = self(tokens_BT, dropout_keys_B=dropout_keys_B)
+        figures = {"loss": self.mean_loss(hidden_BTD, targets_BT)}
+        total = figures["loss"].total
+        routed = {name: (routing, targets_BT >= 0) for name, routing in aux.items()}
+
+        context = make_context(tokens_BT, None, None, dropout_keys_B)
+        for head in range(self.config.mtp_heads):
+            tokens_BT, targets_BT = _shifted(tokens_BT, 0), _shifted(targets_BT, -1)
+            hidden_BTD, _, routing = self.look_ahead(head, hidden_BTD, tokens_BT, context)
+            figures[f"mtp_loss/{head}"] = loss = self.mean_loss(hidden_BTD, targets_BT)
+            total += self.config.mtp_weight / self.config.mtp_heads * loss.total
+            routed |= {} if routing is None else {f"mtp_{head}/block": (routing, targets_BT >= 0)}
+
+        penalty, routing_figures = routing_losses(self.config.mlp, routed)
+        return total + penalty, figures | routing_figures
+
+    def after_update(self, weights: Tree, figures: dict[str, jax.Array]) -> Tree:
+        return rebalanced(self.config.mlp, weights, figures)
+
+
+def _shifted(ids_BT: jax.Array, last: int) -> jax.Array:
+    return jnp.pad(ids_BT[:, 1:], [(0, 0), (0, 1)], constant_values=last)

@@ -32,12 +32,16 @@ def declared_weights(model: nn.Module) -> Tree:
     """The tree of the model's Specs, found by tracing it. Nothing is allocated."""
     specs: dict[str, Any] = {}
     one_token = jax.ShapeDtypeStruct((1, 1), jnp.int32)
-    jax.eval_shape(lambda ids: specs.update(model.apply({}, ids, mutable="specs")[1]["specs"]), one_token)
+    jax.eval_shape(
+        lambda ids: specs.update(model.apply({}, ids, ids, method="objective", mutable="specs")[1]["specs"]), one_token
+    )
     return specs
 
 
-def count_parameters(specs: Tree) -> int:
-    return sum(math.prod(spec.shape) for spec in jax.tree.leaves(specs))
+def count_parameters(specs: Tree, *, active: bool = False) -> int:
+    """If `active`, less the experts that a token does not meet."""
+    counted = [spec for spec in jax.tree.leaves(specs) if spec.role != "state"]
+    return sum(round(math.prod(spec.shape) * (spec.used if active else 1)) for spec in counted)
 
 
 def create_weights(specs: Tree, layout: Layout, seed: int) -> Tree:

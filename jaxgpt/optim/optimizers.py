@@ -17,7 +17,7 @@ def update_rule(options: Optimizer, rate: jax.Array | float, specs: Tree) -> opt
 
 @update_rule.register
 def _adamw(options: AdamW, rate: jax.Array | float, specs: Tree) -> optax.GradientTransformation:
-    decays = jax.tree.map(lambda spec: spec.role in ("matrix", "table"), specs)
+    decays = jax.tree.map(lambda spec: spec.is_large, specs)
     return optax.adamw(
         rate, options.beta1, options.beta2, options.epsilon, weight_decay=options.weight_decay, mask=decays
     )

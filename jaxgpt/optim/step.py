@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from typing import NamedTuple
 
 import jax
@@ -11,9 +12,10 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxgpt.config import Optimizer
 from jaxgpt.data.batches import Batch
-from jaxgpt.model import Transformer, create_weights, declared_weights
+from jaxgpt.errors import UserError, nearest_divisors
+from jaxgpt.model import Network, create_weights, declared_weights
 from jaxgpt.optim.optimizers import update_rule
-from jaxgpt.sharding import BATCH, Layout, Spec, Tree, batch_shards
+from jaxgpt.sharding import BATCH, ROWS, Layout, Spec, Tree, batch_shards, row_shards, shapes_of
 
 
 class State(NamedTuple):
@@ -24,10 +26,11 @@ class State(NamedTuple):
 class Metrics(NamedTuple):
     loss: jax.Array
     grad_norm: jax.Array  # before clipping
+    others: dict[str, jax.Array]  # the model's further figures
 
 
-def summed_loss(model: Transformer, weights: Tree, batch: Batch, dropout_keys_B: jax.Array | None = None) -> jax.Array:
-    hidden_BTD, _, _ = model.apply({"params": weights}, batch.tokens_BT, dropout_keys_B=dropout_keys_B)
+def summed_loss(model: Network, weights: Tree, batch: Batch) -> jax.Array:
+    hidden_BTD, _, _ = model.apply({"params": weights}, batch.tokens_BT)
     return jnp.sum(model.apply({"params": weights}, hidden_BTD, batch.targets_BT, method="losses"))
 
 
@@ -35,7 +38,7 @@ def summed_loss(model: Transformer, weights: Tree, batch: Batch, dropout_keys_B:
 class Learner:
     """A model and an optimizer on a mesh."""
 
-    model: Transformer
+    model: Network
     optimizer: Optimizer
     layout: Layout
 
@@ -50,8 +53,7 @@ class Learner:
             axes = owner.axes if owner and owner.shape == array.shape else (None,) * array.ndim
             return Spec(array.shape, axes, dtype=array.dtype)
 
-        shapes = jax.tree.map(lambda spec: jax.ShapeDtypeStruct(spec.shape, spec.dtype), weights)
-        optimizer = jax.eval_shape(update_rule(self.optimizer, 0.0, weights).init, shapes)
+        optimizer = jax.eval_shape(update_rule(self.optimizer, 0.0, weights).init, shapes_of(weights))
         return State(weights, jax.tree.map_with_path(spec_of, optimizer))
 
     def create_state(self, seed: int) -> State:
@@ -67,31 +69,38 @@ class Learner:
         They and the rate are arguments, so that one compiled program serves every seed, rate and length of run.
         """
         with jax.sharding.use_abstract_mesh(self.layout.mesh.abstract_mesh):
-            loss, grads = self.gradients(state.weights, batch, key_data, micro_batch)
+            figures, grads = self.gradients(state.weights, batch, key_data, micro_batch)
             grad_norm = optax.tree.norm(grads)
             if self.optimizer.clip is not None:
                 grads, _ = optax.clip_by_global_norm(self.optimizer.clip).update(grads, optax.EmptyState())
             rule = update_rule(self.optimizer, rate, self.specs.weights)
             updates, optimizer = rule.update(grads, state.optimizer, state.weights)
-            return State(optax.apply_updates(state.weights, updates), optimizer), Metrics(loss, grad_norm)
+            weights = self.model.after_update(optax.apply_updates(state.weights, updates), figures)
+            return State(weights, optimizer), Metrics(figures.pop("loss"), grad_norm, figures)
 
-    def gradients(self, weights: Tree, batch: Batch, key_data: jax.Array, micro_batch: int) -> tuple[jax.Array, Tree]:
-        """The mean loss of all scored targets and its gradient, whatever the mesh and the micro-batch."""
+    def gradients(self, weights: Tree, batch: Batch, key_data: jax.Array, micro_batch: int) -> tuple[dict, Tree]:
+        """The model's figures, and the gradient of its mean objective, whatever the mesh and the micro-batch."""
         targets = jnp.maximum(jnp.sum(batch.targets_BT >= 0), 1)
         keys_B = jax.random.split(jax.random.wrap_key_data(key_data, impl="threefry2x32"), len(batch.tokens_BT))
-        one_pass = jax.value_and_grad(lambda weights, rows: summed_loss(self.model, weights, *rows) / targets)
 
-        def accumulate(passes: Tree) -> tuple[jax.Array, Tree]:
-            def add(total: Tree, rows: Tree) -> tuple[Tree, None]:
-                loss, grads = optax.tree.add(total, one_pass(weights, rows))
-                return (loss, jax.lax.with_sharding_constraint(grads, partitions)), None
+        @functools.partial(jax.grad, has_aux=True)
+        def one_pass(weights: Tree, rows: Tree) -> tuple[jax.Array, Tree]:
+            total, figures = self.model.apply({"params": weights}, *rows, method="objective")
+            return total / targets, figures
 
-            return jax.lax.scan(add, (jnp.zeros(()), optax.tree.zeros_like(weights)), passes)[0]
+        def accumulate(passes: Tree) -> tuple[Tree, Tree]:
+            def add(total: Tree, rows: Tree) -> tuple[Tree, Tree]:
+                grads, figures = one_pass(weights, rows)
+                return jax.lax.with_sharding_constraint(optax.tree.add(total, grads), partitions), figures
+
+            grads, figures = jax.lax.scan(add, optax.tree.zeros_like(weights), passes)
+            return grads, jax.tree.map(lambda array: array.sum(axis=0), figures)
 
         # Each replica adds up its own passes, so gradients cross the `data` axis once an update.
         partitions = jax.tree.map(lambda sharding: sharding.spec, self.layout.shardings(self.specs.weights))
-        by_replica = jax.vmap(accumulate, spmd_axis_name="data")(self._grouped((batch, keys_B), micro_batch))
-        return jax.tree.map(lambda array: array.sum(axis=0), by_replica)
+        by_replica = jax.vmap(accumulate, spmd_axis_name="data")(self._grouped((*batch, keys_B), micro_batch))
+        grads, figures = jax.tree.map(lambda array: array.sum(axis=0), by_replica)
+        return {name: mean.total / jnp.maximum(mean.weight, 1) for name, mean in figures.items()}, grads
 
     def score(self, weights: Tree, batch: Batch) -> jax.Array:
         """The summed loss of a batch that fits in one pass, with no dropout."""
@@ -102,6 +111,10 @@ class Learner:
 
     def compile_step(self, batch: int, length: int, micro_batch: int) -> jax.stages.Compiled:
         """`step(state, batch, rate, key_data)`, which gives up the memory of the state that it is passed."""
+        return self.trace_step(batch, length, micro_batch).lower().compile(dict(self.model.kernels.compiler_options))
+
+    def trace_step(self, batch: int, length: int, micro_batch: int) -> jax.stages.Traced:
+        """This much needs no devices: the mesh may be abstract."""
         everywhere = NamedSharding(self.layout.mesh, PartitionSpec())
         step = jax.jit(
             functools.partial(self.step, micro_batch=micro_batch),
@@ -112,8 +125,7 @@ class Learner:
         rate = jax.ShapeDtypeStruct((), jnp.float32, sharding=everywhere)
         key_data = jax.ShapeDtypeStruct((2,), jnp.uint32, sharding=everywhere)
         state = jax.tree.map(self.layout.placed, self.specs)
-        lowered = step.lower(state, self._batch_shapes(batch, length), rate, key_data)
-        return lowered.compile(dict(self.model.kernels.compiler_options))
+        return step.trace(state, self._batch_shapes(batch, length), rate, key_data)
 
     def compile_score(self, batch: int, length: int) -> jax.stages.Compiled:
         weights = jax.tree.map(self.layout.placed, self.specs.weights)
@@ -130,12 +142,25 @@ class Learner:
 
     def _grouped(self, rows: Tree, micro_batch: int) -> Tree:
         """[B, ...] as [replica, pass, row, ...], with every row left on the device that holds it."""
-        data, fsdp = self.layout.mesh.shape["data"], self.layout.mesh.shape["fsdp"]
+        data, shards = self.layout.mesh.shape["data"], row_shards(self.layout.mesh)
 
         def group(array: jax.Array) -> jax.Array:
             rest = array.shape[1:]
-            array = array.reshape(data, fsdp, -1, micro_batch, *rest).swapaxes(1, 2)
-            array = array.reshape(data, -1, fsdp * micro_batch, *rest)
-            return jax.lax.with_sharding_constraint(array, PartitionSpec("data", None, "fsdp"))
+            array = array.reshape(data, shards, -1, micro_batch, *rest).swapaxes(1, 2)
+            array = array.reshape(data, -1, shards * micro_batch, *rest)
+            return jax.lax.with_sharding_constraint(array, PartitionSpec("data", None, ROWS))
 
         return jax.tree.map(group, rows)
+
+
+def check_batch(batch: int, micro_batch: int | None, shards: int) -> None:
+    if batch % shards:
+        raise UserError(
+            f"train.batch={batch} does not divide over {shards} devices (all but mesh.tensor); "
+            f"try {max(1, round(batch / shards)) * shards} in a new run, or mesh.data={math.gcd(batch, shards)} alone."
+        )
+    if micro_batch and batch // shards % micro_batch:
+        raise UserError(
+            f"train.micro_batch={micro_batch} does not divide the {batch // shards} sequences that a device gets of "
+            f"train.batch={batch}; try {nearest_divisors(batch // shards, micro_batch)}."
+        )

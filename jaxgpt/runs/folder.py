@@ -20,10 +20,10 @@ CONFIG, CHECKPOINTS, METRICS, PLOT = "config.json", "checkpoints", "metrics.json
 
 # None of these changes what an update computes, apart from the schedule's length.
 _MAY_CHANGE = {
-    "mesh.data", "mesh.fsdp", "mesh.tensor", "train.micro_batch", "train.steps", "train.epochs",
+    "mesh.data", "mesh.fsdp", "mesh.expert", "mesh.tensor", "train.micro_batch", "train.steps", "train.epochs",
     "train.log_every", "train.eval_every", "train.save_every",
 }  # fmt: skip
-_COMPARED_BY_CONTENT = {"data.source", "data.val_source"}  # so the files may move
+_FROM_THE_DATA = {"data.source", "data.val_source", "model.sizes"}  # compared by its content, so the files may move
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,9 +66,10 @@ def earlier_record(folder: Path) -> Record | None:
     return None
 
 
-def check_same_config(folder: Path, earlier: Config, config: Config) -> None:
+def check_same_config(folder: Path, earlier: Config, config: Config, *unknown: str) -> None:
+    """`unknown` names the fields that are not worked out yet."""
     old, new = flatten(to_dict(earlier)), flatten(to_dict(config))
-    names = [name for name in old | new if name not in _MAY_CHANGE | _COMPARED_BY_CONTENT]
+    names = [name for name in old if name in new and name not in {*_MAY_CHANGE, *_FROM_THE_DATA, *unknown}]
     _refuse(folder, [f"{n} was {old.get(n)} and is now {new.get(n)}" for n in names if old.get(n) != new.get(n)])
 
 
@@ -85,7 +86,7 @@ def _refuse(folder: Path, differences: list[str]) -> None:
 
 
 @contextlib.contextmanager
-def locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path, *, new: bool = False) -> Iterator[None]:
     """Makes the folder and keeps other processes out. The system frees the lock when its holder dies."""
     folder.mkdir(parents=True, exist_ok=True)
     try:
@@ -93,10 +94,12 @@ def locked(folder: Path) -> Iterator[None]:
     except filelock.Timeout:
         raise UserError(f"Another process is training in {folder}. Stop it, or choose another --workdir.") from None
     with lock:
+        if new and earlier_record(folder):
+            raise UserError(f"Another run has just started in {folder}. Choose another --workdir.")
         yield
 
 
-def write_record(folder: Path, record: Record, tokenizer: tokenizers.OwnTokenizer) -> None:
+def write_record(folder: Path, record: Record, tokenizer: tokenizers.Tokenizer) -> None:
     fields = {"format_version": FORMAT_VERSION, **to_dict(record.config), "digests": record.digests}
     write_whole(folder / tokenizers.FILE_NAME, tokenizer.to_json())
     write_whole(folder / CONFIG, json.dumps(fields, indent=2) + "\n")

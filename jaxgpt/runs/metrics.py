@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxgpt.errors import UserError
-from jaxgpt.files import write_whole
+from jaxgpt.files import json_text, write_whole
 from jaxgpt.runs.folder import METRICS
 
 Line = dict[str, Any]
@@ -40,18 +40,18 @@ class MetricsWriter:
         import tensorboardX  # slow, and only training needs it
 
         kept = [line for line in read_metrics(folder) if line["step"] <= step]
-        write_whole(folder / METRICS, "".join(json.dumps(line) + "\n" for line in kept))
+        write_whole(folder / METRICS, "".join(json_text(line) + "\n" for line in kept))
         self.val_losses = series(kept, "val_loss")
         self._file = open(folder / METRICS, "a", buffering=1, encoding="utf-8")  # noqa: SIM115
         # An absolute path, since tensorboardX takes what stands before a colon for a cloud's name.
         self._events = tensorboardX.SummaryWriter(str(folder.absolute()), purge_step=step + 1, flush_secs=10)
 
     def write(self, line: Line) -> None:
-        self._file.write(json.dumps(line) + "\n")
+        self._file.write(json_text(line) + "\n")
         self.val_losses |= series([line], "val_loss")
         for name, value in line.items():
-            if name != "step":
-                self._events.add_scalar(name, value, line["step"])
+            if name != "step":  # of a list, such as the experts' loads, the largest
+                self._events.add_scalar(name, max(value) if isinstance(value, list) else value, line["step"])
 
     def sync(self) -> None:
         """Called before a save, so that a checkpoint never outlives the lines that lead up to it."""

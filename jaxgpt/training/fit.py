@@ -1,18 +1,18 @@
 """Fits the step to the machine: how many CPU devices, and how many sequences a pass."""
 
+import math
 import os
 
 import jax
 
 from jaxgpt.config import Config, Mesh
+from jaxgpt.console import gibibytes
 from jaxgpt.errors import UserError, divisors
-from jaxgpt.hardware import cores, memory_bytes
+from jaxgpt.hardware import ROOM, cores, memory_bytes, micro_batches
+from jaxgpt.model import count_parameters
 from jaxgpt.optim.step import Learner
 from jaxgpt.sharding import batch_shards
 
-# Tokens a pass past which a device gains no speed, and only fills its memory.
-ENOUGH_ON_CPU = 2048
-ENOUGH_ON_ACCELERATOR = 65_536
 NARROW = 256  # the widest model that gains from a CPU device for each core
 MOST_CPU_DEVICES = 8
 
@@ -23,7 +23,7 @@ def split_cpu(config: Config) -> None:
     It must come before JAX starts, and it yields to any mesh, micro-batch or device count that the user chose.
     """
     counted = jax.config.values["jax_num_cpu_devices"] > 0 or "device_count" in os.environ.get("XLA_FLAGS", "")
-    if counted or config.mesh != Mesh() or config.train.micro_batch or config.model.width > NARROW:
+    if counted or config.mesh != Mesh() or config.train.micro_batch or getattr(config.model, "width", 0) > NARROW:
         return
     most = min(cores(), MOST_CPU_DEVICES)
     jax.config.update("jax_num_cpu_devices", max(n for n in divisors(config.train.batch or 1) if n <= most))
@@ -34,7 +34,16 @@ def check_state_fits(learner: Learner) -> None:
     layout, specs = learner.layout, learner.specs
     needed = layout.bytes_per_device((specs, specs.weights))
     if needed > memory_bytes(layout.mesh):
-        raise _too_large(learner, "The weights, gradients and optimizer state need", needed)
+        path, largest = max(jax.tree.leaves_with_path(specs.weights), key=lambda pair: math.prod(pair[1].shape))
+        name, shape = (
+            jax.tree_util.keystr(path, simple=True, separator="."),
+            " × ".join(f"{n:,}" for n in largest.shape),
+        )
+        raise UserError(
+            f"{count_parameters(specs.weights):,} weights with their gradients and optimizer state need "
+            f"{_beside_the_room(learner, needed)}\nThe largest array is {name}, {shape}. Make the model or its "
+            "vocabulary smaller, or see what would hold it with `jaxgpt plan`."
+        )
 
 
 def compile_fitting_step(
@@ -42,12 +51,8 @@ def compile_fitting_step(
 ) -> tuple[jax.stages.Compiled, int]:
     """The step with the largest micro-batch that fits, by the compiler's own figure, and that micro-batch."""
     mesh = learner.layout.mesh
-    if asked:
-        candidates = [asked]
-    else:
-        enough = ENOUGH_ON_CPU if mesh.devices.flat[0].platform == "cpu" else ENOUGH_ON_ACCELERATOR
-        candidates = [n for n in divisors(batch // batch_shards(mesh)) if n == 1 or n * length <= enough]
-    room = 0.95 * memory_bytes(mesh)
+    candidates = [asked] if asked else micro_batches(batch // batch_shards(mesh), length, mesh.devices.flat[0].platform)
+    room = ROOM * memory_bytes(mesh)
     while True:
         micro_batch = candidates.pop()
         try:
@@ -63,7 +68,10 @@ def compile_fitting_step(
             smaller = micro_batch * (room - state) / scratch
         candidates = [n for n in candidates if n <= max(1, smaller)]
         if not candidates:
-            raise _too_large(learner, f"A step with train.micro_batch={micro_batch} needs", needed)
+            raise UserError(
+                f"A step with train.micro_batch={micro_batch} needs {_beside_the_room(learner, needed)}\n"
+                "Lower train.micro_batch, train.length or the model's size, or spread it over devices with mesh.fsdp."
+            )
 
 
 def step_memory(step: jax.stages.Compiled) -> tuple[int, int]:
@@ -74,10 +82,6 @@ def step_memory(step: jax.stages.Compiled) -> tuple[int, int]:
     return held, memory.temp_size_in_bytes
 
 
-def _too_large(learner: Learner, what: str, needed: int | None) -> UserError:
-    limit = memory_bytes(learner.layout.mesh)
-    amount = f"{needed / 2**30:,.1f} GiB" if needed else "more"
-    return UserError(
-        f"{what} {amount} on each device, which has {limit / 2**30:,.1f} GiB to give.\n"
-        "Lower train.micro_batch, train.length or the model's size, or spread it over more devices with mesh.fsdp."
-    )
+def _beside_the_room(learner: Learner, needed: int | None) -> str:
+    amount = gibibytes(needed) if needed else "more"
+    return f"{amount} on each device, which has {gibibytes(memory_bytes(learner.layout.mesh))} to give."

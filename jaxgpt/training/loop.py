@@ -96,7 +96,9 @@ class Loop:
         self.meter.advance(step, loss, tokens_per_s, mfu, logged)
         if logged:
             line = {"step": step, "loss": loss, "lr": float(rate), "grad_norm": grad_norm, "tokens": step * per_step}
-            self.metrics.write(line | {"tokens_per_s": round(tokens_per_s, 1)} | ({"mfu": mfu} if mfu else {}))
+            line |= {"tokens_per_s": round(tokens_per_s, 1)} | ({"mfu": mfu} if mfu else {})
+            others = {name: np.asarray(value, float).round(5).tolist() for name, value in metrics.others.items()}
+            self.metrics.write(line | others)
             self.timed_from = (step, now)
 
     def pause(self) -> None:

@@ -5,12 +5,15 @@ import math
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column
 
-from jaxgpt.console import console, duration, log, plural
+from jaxgpt.config import Config, Experts, Transformer
+from jaxgpt.console import console, duration, log
 from jaxgpt.data.batches import count_windows
+from jaxgpt.data.corpus import Corpus
 from jaxgpt.hardware import cores, peak_flops
 from jaxgpt.model import count_parameters
 from jaxgpt.optim.optimizers import warmup_steps
 from jaxgpt.runs.metrics import Line
+from jaxgpt.sharding import Spec, Tree, mesh_words
 from jaxgpt.training.job import Job
 
 CPU_CORE_FLOPS = 100e9  # a fast core on large products, so that a warning errs on the short side
@@ -21,24 +24,28 @@ def row(label: str, text: str) -> None:
     log(f"{label:<10}{text}")
 
 
-def first_screen(job: Job, start: int) -> None:
-    config, corpus, learner = job.config, job.corpus, job.learner
-    model, optimizer, kernels, mesh = config.model, config.optimizer, learner.model.kernels, learner.layout.mesh
-    passes = job.steps * job.batch / count_windows(corpus.train, job.length)
-    padded = learner.layout.placed(learner.specs.weights["tokens"]).shape[0]
-
-    row("Model", f"{plural(model.layers, 'layer')}, width {model.width}, {plural(model.heads, 'head')}, "
-        f"context {model.context}: {count_parameters(learner.specs.weights):,} parameters")  # fmt: skip
+def model_and_data(config: Config, specs: Tree, corpus: Corpus) -> None:
+    parameters, active = count_parameters(specs), count_parameters(specs, active=True)
+    row("Model", f"{config.model.summary}: {parameters:,} parameters" + f", {active:,} active" * (active < parameters))
     row("Data", config.data.source or "the built-in corpus (Python's standard library)")
     row("Tokens", f"{len(corpus.train):,} for training, {len(corpus.val):,} for validation; "
         f"{corpus.tokenizer.name}, {corpus.tokenizer.size:,} ids")  # fmt: skip
-    row(
-        "Devices",
-        f"{mesh.size} × {job.device.device_kind}; mesh " + " × ".join(f"{a} {n}" for a, n in mesh.shape.items()),
-    )
-    row("Kernels", f"{kernels.dtype.dtype.name}, {kernels.attention} attention, {kernels.loss} loss"
-        + (f", vocabulary padded to {padded:,}" if padded != model.vocab else "")
-        + (f" ({kernels.note})" if kernels.note else ""))  # fmt: skip
+
+
+def first_screen(job: Job, start: int) -> None:
+    model, optimizer, learner = job.config.model, job.config.optimizer, job.learner
+    kernels, mesh = learner.model.kernels, learner.layout.mesh
+    passes = job.steps * job.batch / count_windows(job.corpus.train, job.length)
+    padded = learner.layout.placed(Spec((model.vocab_size,), ("vocab",))).shape[0]
+
+    model_and_data(job.config, learner.specs.weights, job.corpus)
+    row("Devices", f"{mesh.size} × {job.device.device_kind}; mesh {mesh_words(mesh.shape)}")
+    paths = [kernels.dtype.dtype.name]
+    if isinstance(model, Transformer):
+        paths += [f"{kernels.attention} attention", f"{kernels.loss} loss"]
+        paths += [f"{'tiled' if kernels.experts else 'reference'} experts"] * isinstance(model.mlp, Experts)
+    paths += [f"vocabulary padded to {padded:,}"] * (padded != model.vocab)
+    row("Kernels", ", ".join(paths) + (f" ({kernels.note})" if kernels.note else ""))
     row("Steps", f"{job.steps:,} of {job.batch} × {job.length} tokens: {passes:.3g} passes over the data")
     row("Schedule", f"{optimizer.kind}, up to {optimizer.lr:g} at step {warmup_steps(optimizer, job.steps):,}, "
         f"then a cosine to {optimizer.lr * optimizer.floor:g}")  # fmt: skip

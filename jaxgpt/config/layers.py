@@ -1,0 +1,222 @@
+"""The variants of a transformer's layers, and their options."""
+
+import dataclasses
+import math
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from jaxgpt.config.sections import BelowOne, Numbers, Variant
+from jaxgpt.errors import UserError, nearest_divisors
+
+if TYPE_CHECKING:
+    from jaxgpt.config.models import Transformer
+
+
+class Attention(Variant):
+    """How a token reads the tokens before it."""
+
+    @property
+    def turned_size(self) -> int:
+        """How many values of a head rotary positions turn."""
+        return 0
+
+    @property
+    def fused_size(self) -> int | None:
+        """The head size with which this variant asks for a fused kernel. With None it gets the plain path."""
+        return None
+
+
+class MultiHead(Attention, kind="multi_head"):
+    key_heads: PositiveInt | None = None  # as many as the heads; fewer is grouped-query attention
+    head_size: PositiveInt | None = None  # the width over the heads
+    windows: Numbers = ()  # how many tokens each layer sees, its own included; repeated down the layers; 0 is all
+    qk_norm: bool = False  # the model's norm on each head's queries and keys
+    qkv_bias: bool | None = None  # model.bias
+    out_bias: bool | None = None  # model.bias
+    dropout: BelowOne = 0.0  # on the attention weights; fused kernels have none, so it takes the reference path
+
+    def resolved(self, model: "Transformer") -> Self:
+        head_size = self.head_size or _head_size(model)
+        if self.key_heads and model.heads % self.key_heads:
+            raise UserError(
+                f"model.attention.key_heads={self.key_heads} does not divide model.heads={model.heads}; "
+                f"try {nearest_divisors(model.heads, self.key_heads)}."
+            )
+        windows = (self.windows * model.layers)[: model.layers]
+        filled = self.filled(key_heads=model.heads, head_size=head_size, qkv_bias=model.bias, out_bias=model.bias)
+        return dataclasses.replace(filled, windows=windows if any(windows) else ())
+
+    def at_layer(self, index: int) -> Self:
+        return dataclasses.replace(self, windows=self.windows[index : index + 1])
+
+    @property
+    def turned_size(self) -> int:
+        return self.head_size or 0
+
+    @property
+    def fused_size(self) -> int | None:
+        return self.head_size
+
+
+class Latent(Attention, kind="latent"):
+    """DeepSeek's multi-head latent attention: all keys and values are expanded from one short vector a token."""
+
+    rank: PositiveInt | None = None  # of that vector: four heads' size, up to half the width
+    query_rank: PositiveInt | None = None  # queries pass through a vector of this size; None for no such step
+    head_size: PositiveInt | None = None  # the part of a key that has no position: the width over the heads
+    rotary_size: PositiveInt | None = None  # the part that has, which all heads share: half of that
+    value_size: PositiveInt | None = None  # the head size
+    bias: bool | None = None  # on the projections from and to the stream; model.bias
+    dropout: BelowOne = 0.0
+
+    def resolved(self, model: "Transformer") -> Self:
+        size = self.head_size or _head_size(model)
+        rank, rotary_size = min(4 * size, math.ceil(model.width / 2)), 2 * math.ceil(size / 4)
+        return self.filled(rank=rank, head_size=size, rotary_size=rotary_size, value_size=size, bias=model.bias)
+
+    @property
+    def turned_size(self) -> int:
+        return self.rotary_size or 0
+
+    @property
+    def fused_size(self) -> int | None:
+        return max((self.head_size or 0) + self.turned_size, self.value_size or 0)
+
+
+class Average(Attention, kind="average"):
+    """No queries or keys: every token so far counts the same."""
+
+
+def _head_size(model: "Transformer") -> int:
+    if model.width % model.heads:
+        raise UserError(
+            f"model.heads={model.heads} does not divide model.width={model.width}; "
+            f"try {nearest_divisors(model.width, model.heads)} heads."
+        )
+    return model.width // model.heads
+
+
+class FeedForward(Variant):
+    """What is done to each token alone."""
+
+
+class Mlp(FeedForward, kind="mlp"):
+    activation: Literal["gelu", "gelu_tanh", "gelu_sigmoid", "relu"] = "gelu_tanh"
+    width: PositiveInt | None = None  # four times the model's
+
+    def resolved(self, model: "Transformer") -> Self:
+        return self.filled(width=4 * model.width)
+
+
+class SwiGlu(FeedForward, kind="swiglu"):
+    width: PositiveInt | None = None  # 8/3 of the model's, up to a multiple of 64: as many weights as an Mlp
+
+    def resolved(self, model: "Transformer") -> Self:
+        return self.filled(width=_gated_width(model))
+
+
+class Experts(FeedForward, kind="experts"):
+    """A sparse mixture of SwiGLU experts."""
+
+    count: PositiveInt = 32
+    active: PositiveInt = 4  # of those, for each token
+    shared: NonNegativeInt = 0  # further experts that every token passes through
+    width: PositiveInt | None = None  # of each; a token then meets about as many weights as in a SwiGlu
+    dense_at: Numbers = ()  # the layers, from 0, that have a SwiGlu instead
+    dense_width: PositiveInt | None = None  # a SwiGlu's own
+    scores: Literal["softmax", "sigmoid"] = "softmax"  # sigmoid comes with a bias that steers only the choice
+    normalise: bool | None = None  # the chosen scores are made to add up to one, unless only one is chosen
+    scale: PositiveFloat = 1.0  # of the routed experts' sum
+    groups: PositiveInt = 1  # of experts, ranked for each token by their two best scores
+    active_groups: PositiveInt | None = None  # from which a token may choose: all
+    balance_loss: NonNegativeFloat = 0.01  # its weight
+    z_loss: NonNegativeFloat = 0.001  # its weight
+    bias_rate: NonNegativeFloat = 0.001  # how far an update moves the selection bias toward even loads
+
+    def resolved(self, model: "Transformer") -> Any:
+        self._check_choice()
+        if all(i in self.dense_at for i in range(model.layers)):
+            return SwiGlu(width=self.dense_width).resolved(model)
+        width = 8 * max(1, round(_gated_width(model) / (self.active + self.shared) / 8))
+        # Normalising a single score always gives 1, which would leave the router no gradient.
+        filled = self.filled(
+            width=width, dense_width=_gated_width(model), normalise=self.active > 1, active_groups=self.groups
+        )
+        return dataclasses.replace(filled, dense_at=tuple(i for i in range(model.layers) if i in self.dense_at))
+
+    def at_layer(self, index: int) -> FeedForward:
+        return SwiGlu(width=self.dense_width) if index in self.dense_at else self
+
+    def _check_choice(self) -> None:
+        count, active, groups = (f"model.mlp.{name}={getattr(self, name)}" for name in ("count", "active", "groups"))
+        open_groups = self.active_groups or self.groups
+        if self.active > self.count:
+            raise UserError(f"{active} is more active experts than there are: {count}.")
+        if self.count % self.groups:
+            raise UserError(f"{groups} does not divide {count}; try {nearest_divisors(self.count, self.groups)}.")
+        if open_groups > self.groups:
+            raise UserError(f"model.mlp.active_groups={open_groups} is more groups than there are: {groups}.")
+        if self.active > (within := open_groups * self.count // self.groups):
+            raise UserError(f"{active} is more than the {within} experts in model.mlp.active_groups={open_groups}.")
+
+
+def _gated_width(model: "Transformer") -> int:
+    return math.ceil(8 * model.width / 3 / 64) * 64
+
+
+class Norm(Variant):
+    """How a token's vector is brought to a standard size."""
+
+
+class LayerNorm(Norm, kind="layer_norm"):
+    epsilon: PositiveFloat = 1e-5
+
+
+class RmsNorm(Norm, kind="rms_norm"):
+    epsilon: PositiveFloat = 1e-5
+
+
+class Positions(Variant):
+    """How a token knows where it stands."""
+
+
+class Learned(Positions, kind="learned"):
+    pass
+
+
+class Sinusoidal(Positions, kind="sinusoidal"):
+    base: PositiveFloat = 10_000.0
+
+
+class Rotary(Positions, kind="rotary"):
+    base: PositiveFloat = 10_000.0
+    interleaved: bool = False  # neighbours make a pair, instead of values half a head apart
+    # Llama 3's scaling slows the waves that turn less than `low_turns` times in the original context by `stretch`,
+    # leaves those that turn more than `high_turns` times, and blends between.
+    stretch: PositiveFloat = 1.0
+    low_turns: PositiveFloat = 1.0
+    high_turns: PositiveFloat = 4.0
+    original_context: PositiveInt = 8192
+
+    def resolved(self, model: "Transformer") -> Self:
+        if (size := model.attention.resolved(model).turned_size) % 2:
+            name = "rotary_size" if isinstance(model.attention, Latent) else "head_size"
+            raise UserError(f"Rotary positions turn pairs, so model.attention.{name} must be even, not {size}.")
+        if self.low_turns >= self.high_turns:
+            raise UserError("model.positions.low_turns must be less than model.positions.high_turns.")
+        return self
+
+
+class Yarn(Rotary, kind="yarn"):
+    """Blends by a pair's number instead of its turns, and makes attention sharper as the context is stretched."""
+
+    high_turns: PositiveFloat = 32.0
+    gain: PositiveFloat | None = None  # on the turned values: growth(1)
+    sharpen: NonNegativeFloat = 0.0  # all scores are multiplied by growth(sharpen) squared
+
+    def resolved(self, model: "Transformer") -> Self:
+        return super().resolved(model).filled(gain=self.growth(1))
+
+    def growth(self, strength: float) -> float:
+        return 1 + 0.1 * strength * math.log(max(self.stretch, 1))

@@ -1,0 +1,110 @@
+"""The kinds of model, from counting to the transformer."""
+
+import dataclasses
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from jaxgpt.config.layers import Attention, Experts, FeedForward, LayerNorm, Learned, Mlp, MultiHead, Norm, Positions
+from jaxgpt.config.sections import BelowOne, Numbers, Variant, any_kind_of
+from jaxgpt.console import plural
+from jaxgpt.errors import UserError
+
+
+class Model(Variant):
+    """Anything that gives the next token's probabilities."""
+
+    context: PositiveInt = 1024
+    vocab: PositiveInt | None = None  # the tokenizer's
+    kernels: Literal["auto", "reference"] = "auto"
+
+    def resolved(self, model: None = None) -> Self:
+        """With every variant's derived fields filled in. Refuses options that cannot go together."""
+        variants: dict[str, Any] = {
+            name: value.resolved(self) for name, value in vars(self).items() if isinstance(value, Variant)
+        }
+        return dataclasses.replace(self, **variants)
+
+    @property
+    def summary(self) -> str:
+        return self.kind
+
+    @property
+    def key_heads(self) -> int | None:
+        """What tensor parallelism must not cut."""
+        return None
+
+    @property
+    def vocab_size(self) -> int:
+        if self.vocab is None:
+            raise ValueError("model.vocab is not set. A run takes it from the tokenizer; in your own loop, give it.")
+        return self.vocab
+
+
+class Ngram(Model, kind="ngram"):
+    """Counts of each run of `order` tokens. Of order 2, it is the counted bigram."""
+
+    order: Annotated[int, Field(ge=1, le=16)] = 5
+    smoothing: Literal["kneser_ney"] | None = "kneser_ney"
+    discount: Annotated[float, Field(gt=0, le=1)] = 0.75  # taken from each count, under Kneser-Ney
+    sizes: Numbers = ()  # how many distinct runs of each length there are; counting fills it in
+
+    @property
+    def summary(self) -> str:
+        return f"counted {self.order}-gram with {'Kneser-Ney' if self.smoothing else 'no'} smoothing"
+
+
+class Bigram(Model, kind="bigram"):
+    """A learned table with a row of logits for each token."""
+
+    @property
+    def summary(self) -> str:
+        return "learned bigram"
+
+
+class BengioMlp(Model, kind="bengio_mlp"):
+    """The embeddings of the last few tokens, joined, through one tanh layer."""
+
+    window: PositiveInt = 8
+    width: PositiveInt = 32  # of an embedding
+    hidden: PositiveInt = 512
+
+    @property
+    def summary(self) -> str:
+        return f"MLP of {self.hidden} units over {plural(self.window, 'embedding')} of width {self.width}"
+
+
+class Transformer(Model, kind="transformer"):
+    layers: PositiveInt = 12
+    width: PositiveInt = 768
+    heads: PositiveInt = 12
+    attention: Annotated[Attention, any_kind_of(Attention)] = MultiHead()
+    mlp: Annotated[FeedForward, any_kind_of(FeedForward)] = Mlp()
+    norm: Annotated[Norm, any_kind_of(Norm)] = LayerNorm()
+    positions: Annotated[Positions, any_kind_of(Positions)] = Learned()
+    post_norm: bool = False  # GPT-1's order: a norm after each residual sum, and no final one
+    bias: bool = True  # in projections and LayerNorm; never in experts
+    tied: bool = True  # the head is the token table
+    dropout: BelowOne = 0.0  # on the embeddings and on each branch's output
+    init_std: PositiveFloat = 0.02
+    mtp_heads: NonNegativeInt = 0  # extra blocks in training, each of which predicts one token further ahead
+    mtp_weight: NonNegativeFloat = 0.3  # of their mean loss
+
+    def resolved(self, model: None = None) -> Self:
+        if self.mtp_heads >= self.context:
+            raise UserError(f"model.mtp_heads={self.mtp_heads} looks past model.context={self.context}. Use fewer.")
+        return super().resolved()
+
+    def at_layer(self, index: int) -> Self:
+        attention, mlp = self.attention.at_layer(index), self.mlp.at_layer(index)
+        return dataclasses.replace(self, attention=attention, mlp=mlp)
+
+    @property
+    def summary(self) -> str:
+        experts = f", {self.mlp.active} of {self.mlp.count} experts" if isinstance(self.mlp, Experts) else ""
+        heads = plural(self.heads, "head")
+        return f"{plural(self.layers, 'layer')}, width {self.width}, {heads}{experts}, context {self.context}"
+
+    @property
+    def key_heads(self) -> int:
+        return getattr(self.attention, "key_heads", None) or self.heads

@@ -1,0 +1,1 @@
+"""`jaxgpt explain`: a prompt's way through the real model, as text and as a page."""

@@ -1,0 +1,74 @@
+"""What a model costs, read from a trace in which one block stands for all that are like it."""
+
+import collections
+import functools
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from jaxgpt.config import Ngram
+from jaxgpt.model.network import Network
+from jaxgpt.model.transformer import Transformer
+from jaxgpt.model.weights import count_parameters, declared_weights
+from jaxgpt.sharding import Tree, shapes_of
+
+_ONE_TOKEN = jax.ShapeDtypeStruct((1, 1), jnp.int32)
+
+
+class Outline:
+    """A model cut down to its first block, its last, and one of each kind between. It traces as fast at any depth."""
+
+    def __init__(self, model: Network) -> None:
+        self.model, self._copies = model, collections.Counter[str]()
+        if isinstance(model, Transformer):
+            config, firsts = model.config.resolved(), dict[Any, int]()
+            last = config.layers - 1
+            like = [i if i in (0, last) else firsts.setdefault(config.at_layer(i), i) for i in range(last + 1)]
+            self._copies.update(f"block_{i}" for i in like)
+            self.model = model.clone(only=tuple(sorted(set(like))))
+
+    @functools.cached_property
+    def specs(self) -> Tree:
+        return declared_weights(self.model)
+
+    def copies(self, names: Iterable[Any]) -> int:
+        """For how many of the whole model's this path stands."""
+        return max([1, *(self._copies[getattr(name, "key", name)] for name in names)])
+
+    def total(self, specs: Tree, measure: Callable[[Any], int]) -> int:
+        return sum(self.copies(path) * measure(spec) for path, spec in jax.tree.leaves_with_path(specs))
+
+    def parameters(self, *, active: bool = False) -> int:
+        return self.total(self.specs, functools.partial(count_parameters, active=active))
+
+    def flops_per_token(self, length: int) -> int:
+        """Of training: 6 for each active weight but those that are only looked up, and causal attention."""
+        config = self.model.config
+        if isinstance(config, Ngram):
+            return 0
+        # The token table is multiplied once for each prediction if it is the head, and else a head of its size is.
+        tables = getattr(config, "mtp_heads", 0) - (not getattr(config, "tied", False))
+        flops = 6.0 * (self.parameters(active=True) + tables * count_parameters(self.specs["tokens"]))
+
+        def count(method: Callable, arguments: tuple, named: dict, call: Any) -> Any:
+            nonlocal flops
+            if call.method_name == "attend":
+                (_, K, G, _, H), value_size = arguments[0].shape, arguments[2].shape[-1]
+                window = min(named.get("window") or length, length)
+                keys_seen = window - window**2 / (2 * length)  # on average
+                flops += self.copies(call.module.path) * 6 * K * G * (H + value_size) * keys_seen
+            return method(*arguments, **named)
+
+        with nn.intercept_methods(count):
+            objective = functools.partial(self.model.apply, method="objective")
+            jax.eval_shape(objective, {"params": shapes_of(self.specs)}, _ONE_TOKEN, _ONE_TOKEN)
+        return round(flops)
+
+    def cache_bytes_per_token(self) -> int:
+        _, cache, _ = jax.eval_shape(self.model.apply, {"params": shapes_of(self.specs)}, _ONE_TOKEN)
+        by_block = {f"block_{i}": entry for i, entry in enumerate(cache)} if isinstance(cache, list) else cache
+        return self.total(by_block, lambda entry: math.prod(entry.shape) * entry.dtype.itemsize)

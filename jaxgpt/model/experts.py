@@ -1,0 +1,128 @@
+"""A sparse mixture of experts: the router, the layer, and what keeps the experts evenly used."""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from jaxgpt import config
+from jaxgpt.kernels import experts as kernels
+from jaxgpt.kernels.products import product
+from jaxgpt.model.base import Layer, layer
+from jaxgpt.model.mlp import SwiGlu
+from jaxgpt.model.network import Mean
+from jaxgpt.model.weights import normal, weight
+from jaxgpt.sharding import Spec, Tree, shard
+
+LOAD = "expert_load/"  # and a block's path: the name of its figure
+
+
+class Routing(NamedTuple):
+    logits_BTE: jax.Array
+    scores_BTE: jax.Array
+    chosen_BTA: jax.Array
+
+
+@layer.register(config.Experts)
+class Experts(Layer):
+    @nn.compact
+    def with_aux(self, x_BTD: jax.Array) -> tuple[jax.Array, Routing]:
+        options, model = self.options, self.config
+        (B, T, D), E, F = x_BTD.shape, options.count, options.width
+        routing, gates_BTA = self.route(x_BTD)
+
+        def matrices(name: str, shape: tuple[int, int], axes: tuple[str, str], std: float) -> jax.Array:
+            spec = Spec((E, *shape), ("experts", *axes), normal(std), "matrix", used=options.active / E)
+            return weight(self, name, spec)
+
+        weights = (
+            matrices("expert_gate", (D, F), ("width", "hidden"), model.init_std),
+            matrices("expert_up", (D, F), ("width", "hidden"), model.init_std),
+            matrices("expert_down", (F, D), ("hidden", "width"), model.init_std / math.sqrt(2 * model.layers)),
+        )
+        x_ND, chosen_NA, gates_NA = (array.reshape(B * T, -1) for array in (x_BTD, routing.chosen_BTA, gates_BTA))
+        if self.kernels.experts:
+            y_ND = kernels.tiled(x_ND, chosen_NA, gates_NA, weights, self.kernels.experts)
+        else:
+            y_ND = kernels.reference(x_ND, chosen_NA, gates_NA, weights)
+        y_BTD = self.show("sum of the chosen experts", shard(y_ND.reshape(B, T, D), "rows"))
+        if options.shared:
+            shared = config.SwiGlu(width=options.shared * F)
+            y_BTD += SwiGlu(shared, dataclasses.replace(model, bias=False), self.kernels, name="shared")(x_BTD)
+        return y_BTD, routing
+
+    def route(self, x_BTD: jax.Array) -> tuple[Routing, jax.Array]:
+        """In float32, since a rounded score changes which expert is chosen."""
+        options, E = self.options, self.options.count
+        router = Spec((E, x_BTD.shape[-1]), (None, "width"), normal(self.config.init_std), "router")
+        logits_BTE = shard(product("BTD,ED->BTE", x_BTD.astype(jnp.float32), weight(self, "router", router)), "rows")
+        if options.scores == "softmax":
+            ranks_BTE = scores_BTE = jax.nn.softmax(logits_BTE)
+        else:
+            scores_BTE = jax.nn.sigmoid(logits_BTE)
+            ranks_BTE = scores_BTE + weight(self, "selection_bias", Spec((E,), (None,), role="state"))
+        chosen_BTA = choose(jax.lax.stop_gradient(ranks_BTE), options)
+        gates_BTA = jnp.where(chosen_BTA[..., None] == jnp.arange(E), scores_BTE[..., None, :], 0).sum(axis=-1)
+        if options.normalise:
+            gates_BTA /= gates_BTA.sum(axis=-1, keepdims=True) + 1e-20
+        self.show("router scores", scores_BTE)
+        routing = Routing(logits_BTE, scores_BTE, self.show("chosen experts", chosen_BTA))
+        return routing, self.show("gates", gates_BTA * options.scale)
+
+
+def choose(ranks_BTE: jax.Array, options: config.Experts) -> jax.Array:
+    """The best `active` experts, out of the best `active_groups` groups."""
+    if options.active_groups and options.active_groups < options.groups:
+        grouped = ranks_BTE.reshape(*ranks_BTE.shape[:-1], options.groups, -1)
+        best_two = jnp.take_along_axis(grouped, _top(grouped, min(2, grouped.shape[-1])), axis=-1).sum(axis=-1)
+        is_open = (_top(best_two, options.active_groups)[..., None] == jnp.arange(options.groups)).any(axis=-2)
+        ranks_BTE = jnp.where(is_open[..., None], grouped, -jnp.inf).reshape(ranks_BTE.shape)
+    return _top(ranks_BTE, options.active)
+
+
+def _top(values: jax.Array, count: int) -> jax.Array:
+    """For so few, this is faster than `lax.top_k`, which sorts, and it keeps the rows on their devices."""
+    places = []
+    for _ in range(count):
+        places.append(values.argmax(axis=-1, keepdims=True))
+        values = jnp.where(jnp.arange(values.shape[-1]) == places[-1], -jnp.inf, values)
+    return jnp.concatenate(places, axis=-1)
+
+
+def routing_losses(options: Any, layers: dict[str, tuple[Routing, jax.Array]]) -> tuple[Any, dict[str, Mean]]:
+    """The weighted losses, summed over tokens, and the figures to log. Each routing comes with which tokens count.
+
+    The balance loss is 1 for even loads. It is taken for each row and each layer, so that no grouping changes it.
+    """
+    if not layers:
+        return 0.0, {}
+    figures, sums = {}, []
+    for name, (routing, counts_BT) in layers.items():
+        experts, tokens_B = routing.scores_BTE.shape[-1], counts_BT.sum(axis=1)
+        shares_BTE = routing.scores_BTE / (routing.scores_BTE.sum(axis=-1, keepdims=True) + 1e-20)
+        chosen_BTE = (routing.chosen_BTA[..., None] == jnp.arange(experts)).mean(axis=-2)
+        shares_BE, chosen_BE = (x_BTE.sum(axis=1, where=counts_BT[..., None]) for x_BTE in (shares_BTE, chosen_BTE))
+        balance = experts * jnp.sum((shares_BE * chosen_BE).sum(axis=-1) / jnp.maximum(tokens_B, 1))
+        z = jnp.square(jax.nn.logsumexp(routing.logits_BTE, axis=-1)).sum(where=counts_BT)
+        sums.append(jnp.array([balance, z, tokens_B.sum()]))
+        # Whole numbers, so that no order of adding them can tip a load to the other side of the mean.
+        choices_E = jnp.round(chosen_BE * options.active).sum(axis=0)
+        figures[LOAD + name] = Mean(choices_E, choices_E.sum())
+    balance, z, tokens = jnp.stack(sums).mean(axis=0)
+    figures |= {"balance_loss": Mean(balance, tokens), "z_loss": Mean(z, tokens)}
+    return options.balance_loss * balance + options.z_loss * z, figures
+
+
+def rebalanced(options: Any, weights: Tree, figures: dict[str, jax.Array]) -> Tree:
+    """Moves each selection bias one step: up for an expert with less than an even load, and down for one with more."""
+
+    def nudged(path: tuple, array: jax.Array) -> jax.Array:
+        if path[-1].key != "selection_bias":
+            return array
+        load_E = figures[LOAD + "/".join(key.key for key in path[:-2])]
+        return array + options.bias_rate * jnp.sign(jnp.round(1 - len(load_E) * load_E, 6))
+
+    return jax.tree.map_with_path(nudged, weights)

@@ -1,0 +1,78 @@
+"""What every kind of model offers to training, scoring and decoding."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxgpt.config import Model
+from jaxgpt.kernels import Kernels
+from jaxgpt.kernels.loss import LOSSES
+from jaxgpt.kernels.products import product
+from jaxgpt.model.base import Module
+from jaxgpt.sharding import Tree
+
+
+class Mean(NamedTuple):
+    """Kept as two sums, so that it adds up over micro-batches and devices."""
+
+    total: jax.Array
+    weight: jax.Array
+
+
+class Network(Module):
+    """`model(tokens_BT, positions_BT, segments_BT, cache)` returns hidden states, the cache, and side results by name.
+
+    With no cache, a token sees those before it in its segment, and the cache returned holds these T tokens.
+    With one, a token's slot is its position, and it sees the slots up to its own. Positions default to 0, 1, 2...
+    """
+
+    config: Any
+    kernels: Kernels = Kernels()
+
+    def logits(self, hidden: jax.Array) -> jax.Array:
+        """Float32 scores for the next token, with no padded ids. `hidden` is [..., D]."""
+        raise NotImplementedError
+
+    def scores(self, hidden: jax.Array, targets: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Each target's log-probability, and whether it is the likeliest token."""
+        logits = self.logits(hidden)
+        top, target = logits.max(axis=-1), jnp.take_along_axis(logits, targets[..., None], axis=-1)[..., 0]
+        return target - top - jnp.log(jnp.exp(logits - top[..., None]).sum(axis=-1)), target == top
+
+    def losses(self, hidden_BTD: jax.Array, targets_BT: jax.Array) -> jax.Array:
+        """Each target's cross-entropy in nats, and 0 where the target is negative."""
+        return jnp.where(targets_BT >= 0, -self.scores(hidden_BTD, jnp.maximum(targets_BT, 0))[0], 0.0)
+
+    def objective(
+        self, tokens_BT: jax.Array, targets_BT: jax.Array, dropout_keys_B: jax.Array | None = None
+    ) -> tuple[jax.Array, dict[str, Mean]]:
+        """What training lowers, summed over the targets, and the figures to log. `loss` is the cross-entropy alone."""
+        loss = self.mean_loss(self(tokens_BT, dropout_keys_B=dropout_keys_B)[0], targets_BT)
+        return loss.total, {"loss": loss}
+
+    def mean_loss(self, hidden_BTD: jax.Array, targets_BT: jax.Array) -> Mean:
+        return Mean(self.losses(hidden_BTD, targets_BT).sum(), jnp.sum(targets_BT >= 0))
+
+    def after_update(self, weights: Tree, figures: dict[str, jax.Array]) -> Tree:
+        """Changes to the weights that follow from the whole batch's figures, and not from gradients."""
+        return weights
+
+
+class Headed(Network):
+    """A network whose logits are the products of its hidden state with the rows of `self.head_VD`."""
+
+    def logits(self, hidden: jax.Array) -> jax.Array:
+        return product("...D,VD->...V", hidden, self.head_VD, jnp.float32)[..., : self.config.vocab_size]
+
+    def losses(self, hidden_BTD: jax.Array, targets_BT: jax.Array) -> jax.Array:
+        hidden_ND = hidden_BTD.reshape(targets_BT.size, -1)
+        losses_N = LOSSES[self.kernels.loss](hidden_ND, self.head_VD, targets_BT.ravel(), self.config.vocab_size)
+        return losses_N.reshape(targets_BT.shape)
+
+
+@functools.singledispatch
+def network(config: Model, kernels: Kernels = Kernels()) -> Network:  # noqa: B008
+    """The Network for a kind of model. `@network.register(Kind)` on a subclass adds one."""
+    raise NotImplementedError(f"No network is registered for {type(config).__name__}; see `network.register`.")

@@ -1,0 +1,1 @@
+"""`jaxgpt plan`: how big a model is and whether it fits, with no device and no allocation."""

@@ -1,0 +1,148 @@
+"""The memory of one pass, forward and backward, from the lives of the arrays in its trace.
+
+XLA never stores most of them. Like it, we fuse a cheap operation into its readers, which then keep its inputs alive.
+"""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+from jax.sharding import AbstractMesh
+
+from jaxgpt.kernels import Kernels
+from jaxgpt.kernels.attention import CAUSAL
+from jaxgpt.model.costs import Outline
+from jaxgpt.sharding import MESH_AXIS, Spec, abstract_mesh, shapes_of
+
+_VIEWS = {"reshape", "squeeze", "sharding_constraint", "stop_gradient", "copy", "pvary"}
+_PRODUCTS = {"dot_general", "ffi_call"}
+_STORED = ("reduce_", "arg", "cum", "scatter", "sort", "exp", "random_bits", "threefry", "dynamic_update")
+
+
+@dataclasses.dataclass(eq=False)
+class _Array:
+    size: int  # in bytes
+    copies: int  # more than one if it is kept in a block that stands for several
+    inputs: list["_Array"]  # which its readers read instead, for as long as it is not stored
+    weight: Spec | None = None  # of which it is a copy or the gradient
+    by_tensor: bool = False
+    born: int | None = None
+    dies: int = 0
+
+    def stored(self) -> list["_Array"]:
+        return [self] if self.born is not None else self.inputs
+
+
+class Pass:
+    def __init__(self, outline: Outline, rows: int, length: int) -> None:
+        self._outline, self._arrays, self._counted = outline, list[_Array](), list[bool]()
+        model, specs = outline.model, outline.specs
+
+        def loss(weights: Any, ids_BT: jax.Array, keys_B: jax.Array) -> jax.Array:
+            return model.apply({"params": weights}, ids_BT, ids_BT, keys_B, method="objective")[0]
+
+        ids_BT = jax.ShapeDtypeStruct((rows, length), jnp.int32)
+        keys_B = jax.eval_shape(lambda: jax.random.split(jax.random.key(0), rows))
+        with jax.sharding.use_abstract_mesh(abstract_mesh(2, 1, 1, 1)):  # so that layers say how they shard
+            jaxpr = jax.make_jaxpr(jax.grad(loss))(shapes_of(specs), ids_BT, keys_B).jaxpr
+        given = [_Array(0, 1, [], spec, born=0) for spec in [*jax.tree.leaves(specs), None, None]]
+        self._gradients = self._walk(jaxpr, given, "")
+        for (path, spec), gradient in zip(jax.tree.leaves_with_path(specs), self._gradients, strict=True):
+            gradient.weight, gradient.copies = spec, outline.copies(path)
+            self._read([self._store(gradient)])
+
+    def peak(self, mesh: AbstractMesh, *, accumulates: bool) -> int:
+        """Bytes on a device, beside the state. Gradients are kept to the end, or added to totals that always exist."""
+        changes, kept = np.zeros(len(self._counted) + 2), set(self._gradients)
+        for array in self._arrays:
+            assert array.born is not None
+            axes = [MESH_AXIS[axis] for axis in array.weight.axes if axis] if array.weight else []
+            size = array.size / math.prod(mesh.shape[axis] for axis in {*axes, *["tensor"] * array.by_tensor})
+            dies = len(self._counted) if array in kept and not accumulates else array.dies
+            changes[[array.born, dies + 1]] += array.copies * size * np.array([1, -1])
+            changes[0] += array.copies * size * (array in kept and accumulates)
+        return round(changes.cumsum()[:-1][[*self._counted, True]].max())
+
+    def _walk(self, jaxpr: Any, given: Sequence[_Array], scope: str) -> list[_Array]:
+        arrays = dict(zip(jaxpr.invars, given, strict=True))
+
+        def find(variables: Iterable[Any]) -> list[_Array]:
+            return [(None if isinstance(v, core.Literal) else arrays.get(v)) or _Array(0, 1, []) for v in variables]
+
+        for equation in jaxpr.eqns:
+            inputs, place = find(equation.invars), f"{scope}/{equation.source_info.name_stack}"
+            results = self._run(equation, inputs, place)
+            arrays.update(zip(equation.outvars, results, strict=True))
+        return find(jaxpr.outvars)
+
+    def _run(self, equation: Any, inputs: list[_Array], place: str) -> list[_Array]:
+        name, bodies = equation.primitive.name, list(core.jaxprs_in_params(equation.params))
+        copies = self._outline.copies(place.replace(")", "/").replace("(", "/").split("/"))
+        self._counted.append(copies == 1)
+        if name == "sharding_constraint":
+            by_tensor = "tensor" in equation.params["sharding"].spec
+            for array in [inputs[0], *inputs[0].stored()]:
+                array.by_tensor = by_tensor if array.size == inputs[0].size else array.by_tensor
+        if name in _VIEWS:
+            return inputs[:1]
+        if bodies and not name.startswith(_STORED):
+            body = max(bodies, key=lambda body: len(body.eqns))
+            if name in ("while", "scan") or name.startswith("remat"):
+                self._read(map(self._store, inputs))
+            results = self._walk(body, inputs[len(inputs) - len(body.invars) :], place)
+            if name in ("while", "scan"):
+                self._read([*inputs, *map(self._store, results)])
+            return results
+
+        if name in _PRODUCTS:
+            inputs = list(map(self._store, inputs))
+        meets_weight = name == "dot_general" and any(array.weight for array in inputs)
+        sources = list(dict.fromkeys(itertools.chain.from_iterable(array.stored() for array in inputs)))
+        results = []
+        for variable in equation.outvars:
+            size = math.prod(variable.aval.shape) * variable.aval.dtype.itemsize
+            array = _Array(size, 1 if "transpose(" in place else copies, sources)
+            array.weight = inputs[0].weight if len(inputs) == 1 else None
+            array.by_tensor = not meets_weight and any(source.by_tensor for source in inputs)
+            results.append(self._store(array) if name in _PRODUCTS or name.startswith(_STORED) else array)
+        self._read(inputs if name in _PRODUCTS else [])
+        return results
+
+    def _store(self, array: _Array) -> _Array:
+        if array.born is None:
+            self._read([array])
+            array.born = array.dies = len(self._counted) - 1
+            self._arrays.append(array)
+        return array
+
+    def _read(self, arrays: Iterable[_Array]) -> None:
+        for array in arrays:
+            for source in array.stored():
+                source.dies = len(self._counted) - 1
+
+
+def _opaque(results: Any, *inputs: jax.Array) -> Any:
+    return jax.ffi.ffi_call("outline", results)(*inputs)
+
+
+@jax.custom_vjp
+def _flash(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+    """What cuDNN reads, writes and keeps. Its own call cannot be traced where CUDA is not installed."""
+    return _opaque(jax.ShapeDtypeStruct((*q.shape[:-1], v.shape[-1]), q.dtype), q, k, v)
+
+
+_flash.defvjp(
+    lambda *qkv: (out := _flash(*qkv), (*qkv, out)),
+    lambda kept, cotangent: tuple(_opaque(shapes_of(kept[:3]), *kept, cotangent)),
+)
+CAUSAL["outline"] = lambda q_BKGTH, k_BKSH, v_BKSH, scale, window: _flash(q_BKGTH, k_BKSH, v_BKSH)
+
+
+def traceable(kernels: Kernels) -> Kernels:
+    return dataclasses.replace(kernels, attention="outline") if kernels.attention == "cudnn" else kernels

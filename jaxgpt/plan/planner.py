@@ -1,0 +1,196 @@
+"""A config's sizes, and the mesh and the micro-batch with which it fits some devices."""
+
+import collections
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from jax.sharding import AbstractMesh
+
+from jaxgpt.config import Config, Mesh, Ngram, Transformer
+from jaxgpt.errors import UserError, divisors
+from jaxgpt.hardware import ROOM, Chip, micro_batches, named_devices
+from jaxgpt.kernels import choose_kernels
+from jaxgpt.loading import described, for_inference
+from jaxgpt.model import count_parameters, network
+from jaxgpt.model.costs import Outline
+from jaxgpt.model.ngram import fitting_bytes
+from jaxgpt.optim.step import Learner, check_batch
+from jaxgpt.plan.memory import Pass, traceable
+from jaxgpt.sharding import Layout, Tree, abstract_mesh, batch_shards, mesh_shape
+
+MOST_TENSOR = 8  # tensor parallelism needs the fast links within one host
+MOST_DEVICES = 2**16
+TOKENS_A_PARAMETER = 20  # the compute-optimal length of a run, for when nothing else gives one
+COUNTED_TOKENS = 10**7
+
+
+@dataclasses.dataclass(frozen=True)
+class Fit:
+    mesh: AbstractMesh
+    batch: int
+    micro_batch: int
+    state: int  # bytes on each device, of weights and moments
+    work: int  # of gradients and activations
+    fits: bool
+
+
+def plan(
+    config: Config, devices: str = "h100", *, batch: int | None = None, length: int | None = None,
+    tokens: float | None = None, mfu: float = 0.4,
+) -> dict[str, Any]:  # fmt: skip
+    """What `jaxgpt plan --json` prints. `devices` is a kind and a count, or a kind alone for as few as will do."""
+    chip, count = named_devices(devices)
+    length = config.train.length or config.model.context if length is None else length
+    for name, value, most in (
+        ("length", length, config.model.context), ("batch", batch, 2**31), ("tokens", tokens, 1e18), ("mfu", mfu, 1),
+    ):  # fmt: skip
+        if value is not None and not 0 < value <= most:
+            raise UserError(f"{name} cannot be {value}. Give more than 0 and at most {most:,}.")
+    planner = Planner(config, chip, batch or config.train.batch, length, round(tokens or COUNTED_TOKENS))
+    outline, cache = planner.outline, planner.outline.cache_bytes_per_token()
+    result = {
+        "model": planner.model.summary,
+        **_parameters(outline),
+        "length": length,
+        "flops_per_token": outline.flops_per_token(length),
+        "dtype": outline.model.kernels.dtype.dtype.name,
+        "kv_cache_bytes_per_token": cache,
+        "device": chip.name,
+        "room_bytes": planner.room,
+    }
+    if isinstance(planner.model, Ngram):
+        counted = round(tokens or COUNTED_TOKENS)
+        return result | {"counted_tokens": counted, "bytes_per_device": fitting_bytes(planner.model, counted)}
+
+    fit = planner.training(count) if count else planner.fewest(1)
+    enough = fit if fit.fits or not count else planner.fewest(count)
+    steps = config.train.steps
+    tokens = round(
+        tokens or (steps * fit.batch * length if steps else TOKENS_A_PARAMETER * result["active_parameters"])
+    )
+    speed = mfu * chip.flops * fit.mesh.size / max(result["flops_per_token"], 1)
+    return result | {
+        "devices": fit.mesh.size,
+        "mesh": dict(fit.mesh.shape),
+        "batch": fit.batch,
+        "micro_batch": fit.micro_batch,
+        "state_bytes_per_device": fit.state,
+        "bytes_per_device": fit.state + fit.work,
+        "fits": fit.fits,
+        "would_fit": {"devices": enough.mesh.size, "mesh": dict(enough.mesh.shape)} if enough.fits else None,
+        "tokens": tokens,
+        "mfu": mfu,
+        "training_seconds": tokens / speed if speed and result["flops_per_token"] else None,
+        "decoding": planner.decoding(batch or 1, cache),
+    }
+
+
+def _parameters(outline: Outline) -> dict[str, Any]:
+    parts = collections.Counter[str]()
+    for name, specs in outline.specs.items():
+        for part, within in specs.items() if name.startswith("block_") else [(name, specs)]:
+            part = "norms" if within is not specs and part.endswith("_norm") else part.rstrip("_0123456789")
+            parts[part] += outline.copies([name]) * count_parameters(within)
+    total, config = outline.parameters(), outline.model.config
+    sizes = {"parameters": total, "active_parameters": outline.parameters(active=True), "parts": dict(+parts)}
+    if isinstance(config, Transformer):
+        tied = total - parts["head"]
+        sizes |= {"layers": config.layers, "parameters_tied": tied, "parameters_untied": tied + parts["tokens"]}
+    return sizes
+
+
+class Planner:
+    def __init__(self, config: Config, chip: Chip, batch: int | None, length: int, tokens: int) -> None:
+        self.config, self.chip, self.batch, self.length = config, chip, batch, length
+        self.model, self.room = described(config, tokens), round(ROOM * chip.memory)
+        self.outline = Outline(network(self.model, traceable(choose_kernels(self.model, chip, training=True))))
+        self._pass = functools.cache(functools.partial(Pass, self.outline, length=length))
+
+    def fewest(self, count: int) -> Fit:
+        """On the first power of two from `count` on that holds it. Failing that, the try that came nearest."""
+        tries, refusal = [], None
+        for power in range((count - 1).bit_length(), MOST_DEVICES.bit_length()):
+            try:
+                tries.append(self.training(self._asked_devices * 2**power))
+            except UserError as error:
+                refusal = refusal or error
+            if tries and tries[-1].fits:
+                break
+        if not tries:
+            raise refusal or UserError(f"A plan takes at most {MOST_DEVICES:,} devices.")
+        return min(tries, key=lambda fit: (not fit.fits, fit.state + fit.work))
+
+    def training(self, count: int) -> Fit:
+        """The config's own mesh, if it has one. If not, the one with the smallest replica, which talks the least."""
+        tries, refusal = [], None
+        for mesh in self._meshes(count):
+            try:
+                tries.append(self._on(mesh, 1 if self.config.train.micro_batch is None else None))
+            except UserError as error:
+                refusal = refusal or error
+            if tries and tries[-1].fits:
+                break
+        if not tries:
+            raise refusal or AssertionError
+        best = min(tries, key=lambda fit: (not fit.fits, fit.state + fit.work))
+        if not best.fits or self.config.train.micro_batch:
+            return best
+        sizes = micro_batches(best.batch // batch_shards(best.mesh), self.length, self.chip.platform)
+        return next(fit for size in reversed(sizes) if (fit := self._on(best.mesh, size)).fits)
+
+    def decoding(self, rows: int, cache_bytes_per_token: int) -> dict[str, Any]:
+        """Weights in the products' type, a full cache and the logits, on the fewest devices that hold them."""
+        specs, fits = for_inference(self.outline.specs, self.outline.model.kernels.dtype), []
+        for mesh in (m for n in range(11) for m in _replicas(2**n, 1, by_tensor=True)):
+            try:
+                weights = self._bytes(specs, mesh)
+            except UserError:
+                continue
+            heads = mesh.shape["tensor"] if hasattr(getattr(self.model, "attention", None), "key_heads") else 1
+            cache = -(-rows // batch_shards(mesh)) * self.length * cache_bytes_per_token // heads
+            fits.append((weights + cache + 4 * rows * self.model.vocab_size, cache, mesh))
+            if fits[-1][0] <= self.room:
+                break
+        needed, cache, mesh = min(fits, key=lambda fit: fit[0])
+        sizes = {"bytes_per_device": needed, "cache_bytes_per_device": cache, "fits": needed <= self.room}
+        return {"batch": rows, "devices": mesh.size, "mesh": dict(mesh.shape), **sizes}
+
+    @property
+    def _asked_devices(self) -> int:
+        sizes = self.config.mesh
+        return (sizes.data or 1) * sizes.fsdp * sizes.expert * sizes.tensor
+
+    def _meshes(self, count: int) -> Iterator[AbstractMesh]:
+        if self.config.mesh != Mesh():
+            yield abstract_mesh(*mesh_shape(self.config.mesh, count, self.chip.platform))
+        else:
+            yield from (mesh for size in divisors(count) for mesh in _replicas(size, count // size, by_tensor=False))
+
+    def _on(self, mesh: AbstractMesh, micro_batch: int | None) -> Fit:
+        shards, micro_batch = batch_shards(mesh), micro_batch or self.config.train.micro_batch or 1
+        batch = self.batch or max(1, round(self.config.train.batch_tokens / self.length / shards)) * shards
+        state = self._bytes(self._state, mesh)
+        check_batch(batch, micro_batch, shards)
+        work = self._pass(micro_batch).peak(mesh, accumulates=batch > shards * micro_batch)
+        return Fit(mesh, batch, micro_batch, state, work, state + work <= self.room)
+
+    @functools.cached_property
+    def _state(self) -> Tree:
+        return Learner(self.outline.model, self.config.optimizer, Layout(abstract_mesh(1, 1, 1, 1))).specs
+
+    def _bytes(self, specs: Tree, mesh: AbstractMesh) -> int:
+        layout = Layout(mesh, self.outline.model.kernels.vocab_multiple)
+        layout.check(self.outline.specs, self.model.key_heads)
+        return self.outline.total(specs, layout.bytes_per_device)
+
+
+def _replicas(size: int, data: int, *, by_tensor: bool) -> list[AbstractMesh]:
+    """Every way to spread one copy of a model over `size` devices, with the least or the most `tensor` first."""
+    pairs = itertools.product([n for n in divisors(size) if n <= MOST_TENSOR], reversed(divisors(size)))
+    shapes = [
+        (data, size // (tensor * expert), expert, tensor) for tensor, expert in pairs if size % (tensor * expert) == 0
+    ]
+    return [abstract_mesh(*shape) for shape in sorted(shapes, key=lambda s: -s[-1] if by_tensor else s[-1])]

@@ -1,0 +1,79 @@
+"""The tokenizers that jaxgpt makes: bytes, characters and tiktoken's."""
+
+import base64
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import tiktoken
+import tiktoken.load
+from tiktoken_ext.openai_public import r50k_pat_str
+
+from jaxgpt.errors import UserError
+from jaxgpt.hub import ModelFiles
+from jaxgpt.tokenizer.base import Tokenizer
+
+GPT2_REPOSITORY = "openai-community/gpt2"
+
+
+class OwnTokenizer(Tokenizer):
+    """Its last id is end-of-text."""
+
+    def __init__(self, name: str, tokens: list[bytes], **stored: Any) -> None:
+        self.name, self.tokens, self._stored = name, [*tokens, b""], stored
+        self.end_of_text = len(tokens)
+        self.stop_ids = frozenset([self.end_of_text])
+
+
+class Bytes(OwnTokenizer):
+    def __init__(self) -> None:
+        super().__init__("bytes", [bytes([byte]) for byte in range(256)], kind="bytes")
+
+    def encode_piece(self, text: str, continues: bool = False) -> np.ndarray:
+        return np.frombuffer(text.encode(), np.uint8)
+
+
+class Chars(OwnTokenizer):
+    def __init__(self, alphabet: str) -> None:
+        super().__init__("chars", [character.encode() for character in alphabet], kind="chars", alphabet=alphabet)
+        self._ids = np.full(0x110000, self.end_of_text, np.uint32)
+        self._ids[_code_points(alphabet)] = np.arange(len(alphabet))
+
+    @classmethod
+    def of(cls, texts: Iterable[str]) -> "Chars":
+        used = np.zeros(0x110000, bool)
+        for text in texts:
+            used[_code_points(text)] = True
+        return cls("".join(map(chr, np.flatnonzero(used))))
+
+    def encode_piece(self, text: str, continues: bool = False) -> np.ndarray:
+        ids = self._ids[_code_points(text)]
+        if len(unknown := np.flatnonzero(ids == self.end_of_text)):
+            raise UserError(f"The chars tokenizer has no {text[unknown[0]]!r}: its training text never used it.")
+        return ids
+
+
+class Tiktoken(OwnTokenizer):
+    def __init__(self, name: str, pattern: str, tokens: list[bytes]) -> None:
+        stored = [base64.b64encode(token).decode() for token in tokens]
+        super().__init__(name, tokens, kind="tiktoken", pattern=pattern, tokens_base64=stored)
+        ranks = {token: rank for rank, token in enumerate(tokens)}
+        self._encoding = tiktoken.Encoding(name, pat_str=pattern, mergeable_ranks=ranks, special_tokens={})
+
+    def encode_piece(self, text: str, continues: bool = False) -> np.ndarray:
+        return self._encoding.encode_to_numpy(text, disallowed_special=())
+
+
+def gpt2() -> Tiktoken:
+    """From GPT-2's files on the hub. tiktoken's own copies are on a host that many clusters cannot reach."""
+    try:
+        files = ModelFiles(GPT2_REPOSITORY, prefer_cache=True)
+        merges, vocab = (str(files.require(name)) for name in ("merges.txt", "vocab.json"))
+    except UserError as error:
+        raise UserError(f"{error}\nIt holds GPT-2's vocabulary. The bytes tokenizer needs no download.") from error
+    ranks = tiktoken.load.data_gym_to_mergeable_bpe_ranks(merges, vocab)
+    return Tiktoken("gpt2", r50k_pat_str, sorted(ranks, key=ranks.__getitem__))
+
+
+def _code_points(text: str) -> np.ndarray:
+    return np.frombuffer(text.encode("utf-32-le"), "<u4")

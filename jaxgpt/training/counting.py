@@ -1,0 +1,93 @@
+"""Training a counted model: one pass over the tokens, stored as step 1 of an ordinary run folder."""
+
+import contextlib
+import dataclasses
+import functools
+import time
+from pathlib import Path
+
+import jax
+
+from jaxgpt.caches import keep_compiled_programs
+from jaxgpt.config import Config, Mesh, Ngram
+from jaxgpt.console import console, gibibytes, log
+from jaxgpt.data.batches import validation_batches
+from jaxgpt.data.corpus import Corpus, open_corpus
+from jaxgpt.data.tokens import TokenStream
+from jaxgpt.errors import UserError
+from jaxgpt.hardware import host_memory
+from jaxgpt.model import declared_weights, network, ngram
+from jaxgpt.optim.step import summed_loss
+from jaxgpt.runs.checkpoints import Saver, saved_steps
+from jaxgpt.runs.folder import Record, check_same_config, check_same_data, locked, write_record
+from jaxgpt.runs.metrics import MetricsWriter
+from jaxgpt.runs.plot import plot_loss
+from jaxgpt.sharding import Layout, make_mesh
+from jaxgpt.training.job import settled, with_vocab
+from jaxgpt.training.result import Result, result_of
+from jaxgpt.training.screen import model_and_data, row
+
+EVAL_TOKENS = 2**20  # unless train.eval_tokens says otherwise
+PASS = 2**15  # tokens scored at once
+
+
+def count(config: Config, folder: Path) -> Result:
+    config, length, earlier = settled(config, folder)
+    with contextlib.ExitStack() as drafts:
+        corpus = open_corpus(config.data, length, drafts)
+        config = with_vocab(config, corpus.tokenizer)
+        if earlier:
+            check_same_data(folder, earlier, config, corpus.digests)
+            check_same_config(folder, earlier.config, config)
+        options = config.model
+        assert isinstance(options, Ngram)
+        _check_fits(options, len(corpus.train))
+    keep_compiled_programs()
+    if saved_steps(folder):
+        log(f"{folder} is finished: its text is counted.")
+    else:
+        _count(config, options, corpus, length, folder, new=not earlier)
+    plot_loss(folder)
+    return result_of(folder, corpus, length, 1)
+
+
+def _count(config: Config, options: Ngram, corpus: Corpus, length: int, folder: Path, new: bool) -> None:
+    began, tokens = time.perf_counter(), len(corpus.train)
+    with console.status("Counting"):
+        sizes, weights = ngram.fit(options, corpus.train.read(0, tokens))
+    speed = tokens / (time.perf_counter() - began)
+    config = dataclasses.replace(config, model=dataclasses.replace(options, sizes=sizes))
+    model, layout = network(config.model), Layout(make_mesh(Mesh(data=1), jax.devices()))
+    specs = declared_weights(model)
+    weights = layout.to_placed(weights, specs)
+    model_and_data(config, specs, corpus)
+    row("Counted", ", ".join(f"{size:,} {n}-grams" for n, size in enumerate(sizes, 1)))
+    row("Folder", str(folder))
+
+    score = jax.jit(functools.partial(summed_loss, model))
+
+    def loss(side: TokenStream) -> float:
+        most = min(config.train.eval_tokens or EVAL_TOKENS, len(side) - 1)
+        batches = validation_batches(side, max(1, PASS // length), length, most)
+        return sum(float(score(weights, batch)) for batch in batches) / most
+
+    with locked(folder, new=new), contextlib.ExitStack() as resources:
+        write_record(folder, Record(config, corpus.digests), corpus.tokenizer)
+        metrics = resources.enter_context(contextlib.closing(MetricsWriter(folder, 0)))
+        metrics.write({"step": 1, "loss": loss(corpus.train), "tokens": tokens, "tokens_per_s": round(speed, 1)})
+        if len(corpus.val):
+            metrics.write({"step": 1, "val_loss": loss(corpus.val)})
+        metrics.sync()
+        saver = resources.enter_context(contextlib.closing(Saver(folder, layout, 1, metrics.val_losses)))
+        saver.save(1, {"weights": weights}, {"weights": specs})
+
+
+def _check_fits(options: Ngram, tokens: int) -> None:
+    if tokens < options.order:
+        raise UserError(f"The text has {tokens} training tokens, fewer than model.order={options.order}. Give more.")
+    needed = ngram.fitting_bytes(options, tokens)
+    if needed > host_memory() or tokens >= 2**31:
+        raise UserError(
+            f"Counting the {options.order}-grams of {tokens:,} tokens can take {gibibytes(needed)}. The limits are "
+            f"this machine's {gibibytes(host_memory())} and 2 billion tokens. Give less text, or a lower model.order."
+        )
