@@ -147,3 +147,12 @@ def test_the_choice_of_kernels():
 )
 def test_peak_speeds(kind, tflops):
     assert peak_flops(SimpleNamespace(device_kind=kind)) == (tflops and tflops * 1e12)
+
+
+def test_scores_by_blocks_equal_a_whole_softmax():
+    x, table = normal(29, 12, seed=0), normal(32, 12, seed=1).at[29:].set(100.0)
+    logs = jax.nn.log_softmax(x @ table[:29].T)
+    for targets in (jnp.arange(29), logs.argmax(axis=1)):
+        ours, is_top = loss.scores_by_blocks(x, table, targets, 29, 8)
+        chex.assert_trees_all_close(ours, logs[jnp.arange(29), targets], atol=1e-5)
+        chex.assert_trees_all_equal(is_top, targets == logs.argmax(axis=1))

@@ -19,7 +19,7 @@ from jaxgpt.tokenizer import Tokenizer
 PACKED = 256  # shorter sequences share rows of this length, and do not see each other
 BATCHES_A_GROUP = 16  # how far ahead requests are read, to be sorted by length
 TOKENS_A_PASS = {"cpu": 1024}  # on each device; an accelerator takes more
-LOGIT_ROWS = {"cpu": 256}  # positions whose logits exist at once
+LOGIT_ROWS = {"cpu": (64, 256, 1024)}  # positions that meet the head at once: the largest that the scored ones fill
 
 
 class Request(NamedTuple):
@@ -73,7 +73,11 @@ class Scorer:
 
     @property
     def _tokens_a_pass(self) -> int:
-        return TOKENS_A_PASS.get(self.mesh.devices.flat[0].platform, 16_384)
+        return TOKENS_A_PASS.get(self._platform, 16_384)
+
+    @property
+    def _platform(self) -> str:
+        return self.mesh.devices.flat[0].platform
 
     def _score_group(self, group: list[Request], done: Callable[[Request], object]) -> list[Score]:
         scores = [Score(0.0, True)] * len(group)
@@ -125,8 +129,9 @@ class Scorer:
         order_RN = np.argsort(targets_RN < 0, axis=1, kind="stable").astype(np.int32)  # the scored places first
         inputs = [x.reshape(replicas, -1, length) for x in (tokens, positions, segments)[: 2 + packed]]
         arrays = jax.device_put((inputs, targets_RN, order_RN), NamedSharding(self.mesh, PartitionSpec("data")))
-        chunk = min(LOGIT_ROWS.get(self.mesh.devices.flat[0].platform, 2048), targets_RN.shape[1])
-        chunks = -(-int((targets_RN >= 0).sum(axis=1).max()) // chunk)
+        scored, sizes = int((targets_RN >= 0).sum(axis=1).max()), LOGIT_ROWS.get(self._platform, (2048,))
+        chunk = min(max(size for size in sizes if size <= scored or size == sizes[0]), targets_RN.shape[1])
+        chunks = -(-scored // chunk)
         results = _score_rows(self.model, self.mesh.abstract_mesh, chunk, self.greedy, self.weights, chunks, *arrays)
         logs, hits = (np.asarray(array).reshape(count, length) for array in results)
         return [Score(float(logs[span].sum(dtype=np.float64)), bool(hits[span].all())) for span in spans]

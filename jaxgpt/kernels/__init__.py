@@ -23,6 +23,7 @@ class Kernels:
     attention: str = "reference"  # a key of attention.CAUSAL
     loss: str = "reference"  # a key of loss.LOSSES
     experts: Tiling | None = None  # None puts every token through every expert
+    logit_block: int = 0  # scoring takes this many ids at a time; 0 is all
     vocab_multiple: int = 1
     compiler_options: tuple[tuple[str, Any], ...] = ()
     note: str = ""  # why a faster kernel was passed over
@@ -50,7 +51,7 @@ def choose_kernels(model: Model, device: Device, dtype: Any = None, *, training:
 
 def _best_on(device: Device) -> Kernels:
     if device.platform == "cpu":
-        return Kernels(jnp.float32, "blocked", "one_pass", Tiling(lanes=1, fetch=32))
+        return Kernels(jnp.float32, "blocked", "one_pass", Tiling(lanes=1, fetch=64), logit_block=512)
     plain = Kernels(jnp.bfloat16, "reference", "one_pass", Tiling(lanes=32, fetch=256), vocab_multiple=128)
     if device.platform == "tpu":
         return plain

@@ -20,12 +20,18 @@ def attend(
     v_BKSH: jax.Array,
     scale: float,
     visible_BTS: jax.Array,
-    weigh: Callable[[jax.Array], jax.Array] = jax.nn.softmax,
+    dropout: Callable[[jax.Array], jax.Array] = lambda weights: weights,
+    show: Callable[[str, jax.Array], jax.Array] = lambda name, array: array,
 ) -> jax.Array:
     """Attention under any mask in which every query sees at least one key."""
     scores_BKGTS = scale * product("BKGTH,BKSH->BKGTS", q_BKGTH, k_BKSH, jnp.float32)
-    weights_BKGTS = weigh(jnp.where(visible_BTS[:, None, None], scores_BKGTS, -jnp.inf))
-    return product("BKGTS,BKSH->BKGTH", weights_BKGTS.astype(v_BKSH.dtype), v_BKSH)
+    scores_BKGTS = show("masked scores", jnp.where(visible_BTS[:, None, None], scores_BKGTS, -jnp.inf))
+    weights_BKGTS = jnp.exp(scores_BKGTS - jax.lax.stop_gradient(scores_BKGTS).max(axis=-1, keepdims=True))
+    # The softmax's division waits for the output, which is far smaller than the weights.
+    total_BKGT1 = weights_BKGTS.sum(axis=-1, keepdims=True)
+    show("attention", weights_BKGTS / total_BKGT1)
+    out_BKGTH = product("BKGTS,BKSH->BKGTH", dropout(weights_BKGTS).astype(v_BKSH.dtype), v_BKSH, jnp.float32)
+    return (out_BKGTH / total_BKGT1).astype(v_BKSH.dtype)
 
 
 def causal_mask(places_BT: jax.Array, keys: int, window: int) -> jax.Array:

@@ -64,3 +64,21 @@ def _backward(vocab: int, saved: tuple, cotangent_N: jax.Array) -> tuple[jax.Arr
 one_pass.defvjp(_forward, _backward)
 
 LOSSES: dict[str, Callable[..., jax.Array]] = {"reference": reference, "one_pass": one_pass}
+
+
+def scores_by_blocks(
+    x_ND: jax.Array, table_VD: jax.Array, targets_N: jax.Array, vocab: int, size: int
+) -> tuple[jax.Array, jax.Array]:
+    """Each target's log-probability and whether it is the likeliest, from as many logits at a time as fit a cache."""
+
+    def one_block(first: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        start = jnp.minimum(first, vocab - size)  # the last block reaches back, and leaves out what it repeats
+        logits_NC = product("ND,CD->NC", x_ND, jax.lax.dynamic_slice_in_dim(table_VD, start, size), jnp.float32)
+        top_N = logits_NC.max(axis=1)
+        is_new_C = (start + jnp.arange(size) >= first).astype(jnp.float32)
+        total_N = product("NC,C->N", jnp.exp(logits_NC - top_N[:, None]), is_new_C)
+        return top_N, total_N, jnp.take_along_axis(logits_NC, targets_N[:, None] - start, axis=1, mode="clip")[:, 0]
+
+    tops_IN, totals_IN, targets_IN = jax.lax.map(one_block, jnp.arange(0, vocab, size))
+    top_N, target_N = tops_IN.max(axis=0), targets_IN[targets_N // size, jnp.arange(len(x_ND))]
+    return target_N - top_N - jnp.log((totals_IN * jnp.exp(tops_IN - top_N)).sum(axis=0)), target_N == top_N

@@ -1,5 +1,7 @@
 """Causal attention, for training, prefill and decoding alike."""
 
+import functools
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -20,18 +22,14 @@ class Attention(Layer):
         """[B, T, N, H]. If `cached`, the keys are a cache's slots; if not, they are these T tokens."""
         (B, K, G, T, _), S = q_BKGTH.shape, k_BKSH.shape[-2]
         rate = 0 if context.dropout_keys_B is None else getattr(self.options, "dropout", 0)
-
-        def weigh(scores_BKGTS: jax.Array) -> jax.Array:
-            weights_BKGTS = jax.nn.softmax(self.show("masked scores", scores_BKGTS))
-            return dropout(self.show("attention", weights_BKGTS), rate, context, self.path)
-
         if self.kernels.attention != "reference" and not cached and context.segments_BT is None and not rate:
             out_BKGTH = CAUSAL[self.kernels.attention](q_BKGTH, k_BKSH, v_BKSH, scale, window)
         else:
             visible_BTS = causal_mask(context.positions_BT if cached else jnp.arange(T)[None], S, window)
             if not cached and context.segments_BT is not None:
                 visible_BTS &= context.segments_BT[:, :, None] == context.segments_BT[:, None, :]
-            out_BKGTH = attend(q_BKGTH, k_BKSH, v_BKSH, scale, visible_BTS, weigh)
+            drop = functools.partial(dropout, rate=rate, context=context, place=self.path)
+            out_BKGTH = attend(q_BKGTH, k_BKSH, v_BKSH, scale, visible_BTS, drop, self.show)
         return jnp.moveaxis(out_BKGTH, 3, 1).reshape(B, T, K * G, -1)
 
     def join(self, out_BTNH: jax.Array, bias: bool) -> jax.Array:

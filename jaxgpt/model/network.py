@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxgpt.config import Model
 from jaxgpt.kernels import Kernels
-from jaxgpt.kernels.loss import LOSSES
+from jaxgpt.kernels.loss import LOSSES, scores_by_blocks
 from jaxgpt.kernels.products import product
 from jaxgpt.model.base import Module
 from jaxgpt.sharding import Tree
@@ -38,7 +38,8 @@ class Network(Module):
     def scores(self, hidden: jax.Array, targets: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Each target's log-probability, and whether it is the likeliest token."""
         logits = self.logits(hidden)
-        top, target = logits.max(axis=-1), jnp.take_along_axis(logits, targets[..., None], axis=-1)[..., 0]
+        top = jax.lax.stop_gradient(logits).max(axis=-1)
+        target = jnp.take_along_axis(logits, targets[..., None], axis=-1)[..., 0]
         return target - top - jnp.log(jnp.exp(logits - top[..., None]).sum(axis=-1)), target == top
 
     def losses(self, hidden_BTD: jax.Array, targets_BT: jax.Array) -> jax.Array:
@@ -65,6 +66,11 @@ class Headed(Network):
 
     def logits(self, hidden: jax.Array) -> jax.Array:
         return product("...D,VD->...V", hidden, self.head_VD, jnp.float32)[..., : self.config.vocab_size]
+
+    def scores(self, hidden: jax.Array, targets: jax.Array) -> tuple[jax.Array, jax.Array]:
+        if hidden.ndim == 2 and 0 < self.kernels.logit_block < self.config.vocab_size:
+            return scores_by_blocks(hidden, self.head_VD, targets, self.config.vocab_size, self.kernels.logit_block)
+        return super().scores(hidden, targets)
 
     def losses(self, hidden_BTD: jax.Array, targets_BT: jax.Array) -> jax.Array:
         hidden_ND = hidden_BTD.reshape(targets_BT.size, -1)

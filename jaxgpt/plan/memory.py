@@ -22,7 +22,8 @@ from jaxgpt.sharding import MESH_AXIS, Spec, abstract_mesh, shapes_of
 
 _VIEWS = {"reshape", "squeeze", "sharding_constraint", "stop_gradient", "copy", "pvary"}
 _PRODUCTS = {"dot_general", "ffi_call"}
-_STORED = ("reduce_", "arg", "cum", "scatter", "sort", "exp", "random_bits", "threefry", "dynamic_update")
+_STORED = ("reduce_", "arg", "cum", "scatter", "sort", "random_bits", "threefry", "dynamic_update")
+_STORED_ON_CPU = ("exp", "logistic", "tanh", "gather")  # its compiler does not compute these twice
 
 
 @dataclasses.dataclass(eq=False)
@@ -32,6 +33,7 @@ class _Array:
     inputs: list["_Array"]  # which its readers read instead, for as long as it is not stored
     weight: Spec | None = None  # of which it is a copy or the gradient
     by_tensor: bool = False
+    from_start: bool = False
     born: int | None = None
     dies: int = 0
 
@@ -40,7 +42,8 @@ class _Array:
 
 
 class Pass:
-    def __init__(self, outline: Outline, rows: int, length: int) -> None:
+    def __init__(self, outline: Outline, rows: int, length: int, platform: str) -> None:
+        self._on_cpu = platform == "cpu"
         self._outline, self._arrays, self._counted = outline, list[_Array](), list[bool]()
         model, specs = outline.model, outline.specs
 
@@ -65,7 +68,10 @@ class Pass:
             axes = [MESH_AXIS[axis] for axis in array.weight.axes if axis] if array.weight else []
             size = array.size / math.prod(mesh.shape[axis] for axis in {*axes, *["tensor"] * array.by_tensor})
             dies = len(self._counted) if array in kept and not accumulates else array.dies
-            changes[[array.born, dies + 1]] += array.copies * size * np.array([1, -1])
+            in_place = self._on_cpu and any(s.dies == array.born and s.size == array.size for s in array.inputs)
+            changes[[0 if array.from_start else array.born + in_place, dies + 1]] += (
+                array.copies * size * np.array([1, -1])
+            )
             changes[0] += array.copies * size * (array in kept and accumulates)
         return round(changes.cumsum()[:-1][[*self._counted, True]].max())
 
@@ -100,17 +106,22 @@ class Pass:
                 self._read([*inputs, *map(self._store, results)])
             return results
 
-        if name in _PRODUCTS:
+        # A CPU's compiler keeps what a checkpoint would compute again, does early what it can,
+        # and reduces only what is stored.
+        is_kept = self._on_cpu and ("rematted_computation" in place or name.startswith("scatter"))
+        is_stored = name in _PRODUCTS or name.startswith(_STORED + _STORED_ON_CPU * self._on_cpu)
+        if name in _PRODUCTS or (self._on_cpu and name.startswith("reduce_")):
             inputs = list(map(self._store, inputs))
         meets_weight = name == "dot_general" and any(array.weight for array in inputs)
         sources = list(dict.fromkeys(itertools.chain.from_iterable(array.stored() for array in inputs)))
         results = []
         for variable in equation.outvars:
             size = math.prod(variable.aval.shape) * variable.aval.dtype.itemsize
-            array = _Array(size, 1 if "transpose(" in place else copies, sources)
+            array = _Array(size, copies if is_kept or "transpose(" not in place else 1, sources, from_start=is_kept)
             array.weight = inputs[0].weight if len(inputs) == 1 else None
             array.by_tensor = not meets_weight and any(source.by_tensor for source in inputs)
-            results.append(self._store(array) if name in _PRODUCTS or name.startswith(_STORED) else array)
+            results.append(self._store(array) if is_stored else array)
+            array.inputs = [] if name in _PRODUCTS else sources  # a product never writes over its inputs
         self._read(inputs if name in _PRODUCTS else [])
         return results
 

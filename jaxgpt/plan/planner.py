@@ -107,7 +107,7 @@ class Planner:
         self.config, self.chip, self.batch, self.length = config, chip, batch, length
         self.model, self.room = described(config, tokens), round(ROOM * chip.memory)
         self.outline = Outline(network(self.model, traceable(choose_kernels(self.model, chip, training=True))))
-        self._pass = functools.cache(functools.partial(Pass, self.outline, length=length))
+        self._pass = functools.cache(functools.partial(Pass, self.outline, length=length, platform=chip.platform))
 
     def fewest(self, count: int) -> Fit:
         """On the first power of two from `count` on that holds it. Failing that, the try that came nearest."""
