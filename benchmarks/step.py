@@ -18,6 +18,7 @@ from pathlib import Path
 
 from absl import app, flags
 from machine import accelerator, apart, processor, use_one_device
+from training import time_jaxgpt
 
 from jaxgpt.config import Config, load_experiment, override
 from jaxgpt.runs.folder import read_record
@@ -29,23 +30,6 @@ BATCHES = flags.DEFINE_list("batches", None, "Default: the experiment's; or 32,6
 STEPS = flags.DEFINE_integer("steps", None, "Updates in one timing. Default: 20 on GPU; on CPU, suits the model.")
 TIMINGS = flags.DEFINE_integer("timings", 3, "Timings in one turn, after one that warms up.")
 ROUNDS = flags.DEFINE_integer("rounds", 2, "Turns for each side and batch.")
-
-
-def time_jaxgpt(changes: dict[str, object], timings: int, steps: int) -> tuple[dict, Config]:
-    total = timings * steps
-    changes = changes | {"train.steps": total, "train.log_every": steps, "train.eval_tokens": 1}
-    changes |= {"train.eval_every": total, "train.save_every": total}
-    with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "jaxgpt.main", f"--config={CONFIG.value}", f"--workdir={folder}", "--json"]
-        command += [f"--config.{name}={value}" for name, value in changes.items()]
-        done = subprocess.run(command, capture_output=True, text=True)
-        if done.returncode:
-            sys.exit(done.stderr)
-        lines = [line for line in read_metrics(Path(folder)) if "loss" in line and line["step"] % steps == 0]
-        config = read_record(Path(folder)).config
-    speeds = [line["tokens_per_s"] for line in lines]
-    mfu_per_speed = lines[-1].get("mfu", 0) / speeds[-1]
-    return {"speeds": speeds, "mfu_per_speed": mfu_per_speed, **json.loads(done.stdout)}, config
 
 
 def time_baseline(config: Config, timings: int, steps: int) -> dict:
@@ -72,7 +56,7 @@ def main(argv: list[str]) -> None:
     memory = {}
     for batch in list(map(int, batches)) * ROUNDS.value:
         print(f"Timing a batch of {batch}", file=sys.stderr)
-        ours, resolved = time_jaxgpt({"data.source": DATA.value, "train.batch": batch}, TIMINGS.value + 1, steps)
+        ours, resolved = time_jaxgpt(CONFIG.value, {"data.source": DATA.value, "train.batch": batch}, TIMINGS.value + 1, steps)
         theirs = apart(time_baseline, resolved, TIMINGS.value + 1, steps)
         if gpu and theirs["peak_memory"] is None:
             sys.exit("JAX found a GPU and PyTorch did not. Install a CUDA build of PyTorch.")

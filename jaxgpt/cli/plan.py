@@ -50,7 +50,7 @@ def main(arguments: list[str]) -> int:
 
 def _sizes(result: dict[str, Any]) -> list[str]:
     def row(label: str, count: int, note: str = "") -> str:
-        return f"{label:<22}{count:>19,}  {note}".rstrip()
+        return f"{label:<24}{count:>19,}  {note}".rstrip()
 
     lines, layers = (
         [row("Parameters", result["parameters"], "at most" * ("counted_tokens" in result))],
@@ -78,7 +78,7 @@ def _fit(result: dict[str, Any]) -> list[str]:
     if "counted_tokens" in result:
         needed = gibibytes(result["bytes_per_device"])
         return [
-            f"Counting {result['counted_tokens']:,} tokens takes up to {needed} on the host. --tokens sets that size."
+            f"Counting --tokens={result['counted_tokens']} takes up to {needed} on the host."
         ]
 
     def block(title: str, fit: dict[str, Any], work: str, parts: str) -> list[str]:
