@@ -38,7 +38,9 @@ def main(argv: list[str]) -> None:
     dense, few, many = map(statistics.median, speeds.values())
     for name, values in speeds.items():
         print(f"{name:<16}{statistics.median(values):>10,.0f} tokens/s ({min(values):,.0f} to {max(values):,.0f})")
-    print(f"A step with 32 takes {few / many:.2f}× one with 8, and runs at {many / dense:.2f}× the dense model's speed.")
+    print(
+        f"A step with 32 takes {few / many:.2f}× one with 8, and runs at {many / dense:.2f}× the dense model's speed."
+    )
 
 
 if __name__ == "__main__":

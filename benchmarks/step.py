@@ -8,21 +8,15 @@ The sides take turns, each in a process of its own, on the same batches. Each is
 """
 
 import contextlib
-import json
 import statistics
-import subprocess
 import sys
-import tempfile
 from importlib.metadata import version
-from pathlib import Path
 
 from absl import app, flags
 from machine import accelerator, apart, processor, use_one_device
 from training import time_jaxgpt
 
 from jaxgpt.config import Config, load_experiment, override
-from jaxgpt.runs.folder import read_record
-from jaxgpt.runs.metrics import read_metrics
 
 CONFIG = flags.DEFINE_string("config", "gpt2_small", "The experiment.")
 DATA = flags.DEFINE_string("data", None, "The data.source. Default: the built-in corpus.")
@@ -56,7 +50,9 @@ def main(argv: list[str]) -> None:
     memory = {}
     for batch in list(map(int, batches)) * ROUNDS.value:
         print(f"Timing a batch of {batch}", file=sys.stderr)
-        ours, resolved = time_jaxgpt(CONFIG.value, {"data.source": DATA.value, "train.batch": batch}, TIMINGS.value + 1, steps)
+        ours, resolved = time_jaxgpt(
+            CONFIG.value, {"data.source": DATA.value, "train.batch": batch}, TIMINGS.value + 1, steps
+        )
         theirs = apart(time_baseline, resolved, TIMINGS.value + 1, steps)
         if gpu and theirs["peak_memory"] is None:
             sys.exit("JAX found a GPU and PyTorch did not. Install a CUDA build of PyTorch.")

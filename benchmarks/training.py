@@ -26,5 +26,3 @@ def time_jaxgpt(experiment: str, changes: dict[str, object], timings: int, steps
     speeds = [line["tokens_per_s"] for line in lines]
     mfu_per_speed = lines[-1].get("mfu", 0) / speeds[-1]
     return {"speeds": speeds, "mfu_per_speed": mfu_per_speed, **json.loads(done.stdout)}, config
-
-

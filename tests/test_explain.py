@@ -67,7 +67,9 @@ def test_the_page_holds_transformers_attention_and_its_prompt_as_text(tmp_path, 
 def test_every_kind_of_model_is_followed_to_its_real_logits(name):
     lm = language_model(MODELS[name])
     explanation = lm.explain("Hello")
-    chex.assert_trees_all_close(explanation.steps[-1].value, lm.logits([lm.source.prompt_ids("Hello")])[0, -1], atol=1e-4)
+    chex.assert_trees_all_close(
+        explanation.steps[-1].value, lm.logits([lm.source.prompt_ids("Hello")])[0, -1], atol=1e-4
+    )
     outline = steps.shapes(lm.model, 5)
     assert views.as_document(outline)["steps"] == views.as_document(explanation)["steps"]
     assert max(map(len, views.as_text(explanation, 0).splitlines()[1:])) <= 80

@@ -24,7 +24,9 @@ def test_the_ladder_gives_a_table_and_a_plot(text_file, tmp_path):
     flags = [f"--data={text_file}", f"--out={tmp_path}", "--steps=300", "--rungs=counted_bigram,learned_bigram,ngram"]
     done = subprocess.run([sys.executable, LADDER, *flags], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    counted, learned, longer = (row["bits_per_byte"][0] for row in json.loads((tmp_path / "ladder.json").read_text()).values())
+    counted, learned, longer = (
+        row["bits_per_byte"][0] for row in json.loads((tmp_path / "ladder.json").read_text()).values()
+    )
     assert learned == pytest.approx(counted, abs=0.15) and longer < counted / 2
     assert len(done.stdout.splitlines()) == 5 and (tmp_path / "ladder.png").read_bytes().startswith(b"\x89PNG")
 

@@ -77,9 +77,7 @@ def _fit(result: dict[str, Any]) -> list[str]:
 
     if "counted_tokens" in result:
         needed = gibibytes(result["bytes_per_device"])
-        return [
-            f"Counting --tokens={result['counted_tokens']} takes up to {needed} on the host."
-        ]
+        return [f"Counting --tokens={result['counted_tokens']} takes up to {needed} on the host."]
 
     def block(title: str, fit: dict[str, Any], work: str, parts: str) -> list[str]:
         verdict = f"{'fits' if fit['fits'] else 'DOES NOT FIT'} the {gibibytes(result['room_bytes'])} that it may use"
