@@ -1,3 +1,4 @@
+import itertools
 import json
 import runpy
 import subprocess
@@ -16,7 +17,7 @@ def test_rungs_share_a_budget_and_each_transformer_changes_one_thing():
     rungs = [rung for _, rung in runpy.run_path(str(LADDER))["rungs"](config.Data(), 1500).values()]
     assert len({rung.train.steps * rung.train.batch * rung.model.context for rung in rungs}) == 1
     models = [vars(rung.model) for rung in rungs if isinstance(rung.model, config.Transformer)]
-    for lower, upper in zip(models, models[1:], strict=False):
+    for lower, upper in itertools.pairwise(models):
         assert sum(lower[field] != upper[field] for field in lower) == 1
 
 
