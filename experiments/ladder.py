@@ -70,7 +70,9 @@ def rungs(data: config.Data, steps: int) -> dict[str, tuple[str, config.Config]]
     ]
     for name, label, change in changes:
         model = replace(model, **change)
-        ladder[name] = (label, replace(base, model=model))
+        # With the others' short warm-up, post-norm blocks often learn nothing but the tokens' frequencies.
+        optimizer = replace(base.optimizer, warmup=0.25) if model.post_norm else base.optimizer
+        ladder[name] = (label, replace(base, model=model, optimizer=optimizer))
     return ladder
 
 

@@ -36,7 +36,15 @@ def test_the_ladder_gives_a_table_and_a_plot(text_file, tmp_path):
     ("name", "changes"),
     [
         ("bengio_mlp", {"model.hidden": 64}),
-        ("gpt1", {"model.attention": "average", "model.positions": "sinusoidal"}),
+        (
+            "gpt1",
+            {
+                "model.attention": "average",
+                "model.positions": "sinusoidal",
+                "optimizer.lr": 0.003,
+                "model.init_std": 0.1,
+            },
+        ),
         ("mla_small", {"model.mlp": "experts", "model.mlp.count": 8, "model.mlp.active": 2, "model.mtp_heads": 1}),
     ],
 )
