@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
+from jaxgpt import hosts
 from jaxgpt.caches import keep_compiled_programs
 from jaxgpt.config import Mesh
 from jaxgpt.console import log
@@ -26,7 +27,7 @@ from jaxgpt.hf.chat import Message, chat_tokenizer, encode_chat
 from jaxgpt.hf.export import write_model
 from jaxgpt.loading import Source, load_weights, named_dtype, open_model
 from jaxgpt.model import Network
-from jaxgpt.sharding import Tree, bucket, row_shards
+from jaxgpt.sharding import Tree, bucket, fetch, row_shards
 from jaxgpt.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int]
@@ -84,7 +85,7 @@ class LanguageModel:
         ids_BT = np.array([self.source.prompt_ids(row) for row in tokens], np.int32)
         B, T = ids_BT.shape
         padded_BT = np.pad(ids_BT, [(0, -B % row_shards(self.mesh)), (0, bucket(T, self.model.config.context) - T)])
-        return np.asarray(_logits(self.model, self._replica, self.weights, padded_BT))[:B, :T]
+        return fetch(_logits(self.model, self._replica, self.weights, padded_BT))[:B, :T]
 
     def score(self, pairs: Iterable[tuple[str, str]]) -> list[float]:
         """The log-probability of each continuation after its context, for (context, continuation) pairs."""
@@ -156,7 +157,7 @@ def export(
 ) -> str:
     """Writes a model as a new folder for transformers, and returns the name of its architecture there."""
     out, chosen = local_folder(out), named_dtype(dtype)
-    check_unused(out)
+    hosts.on_first(lambda: check_unused(out))
     source = model if isinstance(model, Source) else open_model(os.fspath(model), checkpoint)
     if source.step is not None:
         log(f"Using the checkpoint of step {source.step}", "dim")

@@ -10,11 +10,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from jaxgpt.errors import UserError
+from jaxgpt.remote import is_remote
 
 
 def local_folder(name: str | os.PathLike) -> Path:
     if re.match(r"\w+://", os.fspath(name)):
-        raise UserError(f"{name} is not a local folder, and jaxgpt writes to no other kind. Give a path.")
+        raise UserError(f"{name} is not a local folder, which --out must be. Copy it there afterwards.")
     return Path(name).expanduser()
 
 
@@ -25,6 +26,9 @@ def json_text(document: object) -> str:
 
 def write_whole(path: Path, text: str) -> None:
     """A reader finds the old file or the new one, whenever this process dies."""
+    if is_remote(path):  # an object appears whole by itself
+        path.write_text(text, encoding="utf-8")
+        return
     draft = path.with_name(f".{path.name}.partial")
     with open(draft, "w", encoding="utf-8") as file:
         file.write(text)

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgpt import hosts
 from jaxgpt.config import Config, Mesh, Model, Ngram
 from jaxgpt.data.corpus import tokenizer_of
 from jaxgpt.errors import UserError, divisors, suggest
@@ -18,11 +19,13 @@ from jaxgpt.hf.configs import read_config
 from jaxgpt.hf.tensors import read_weights
 from jaxgpt.hub import CONFIG, ModelFiles
 from jaxgpt.kernels import choose_kernels
-from jaxgpt.model import Network, declared_weights, network
+from jaxgpt.model import Network, network
+from jaxgpt.model.costs import Outline
 from jaxgpt.model.ngram import largest_sizes
+from jaxgpt.remote import any_path, is_remote
 from jaxgpt.runs.folder import read_record
 from jaxgpt.runs.metrics import read_metrics, series
-from jaxgpt.sharding import Layout, Tree, make_mesh
+from jaxgpt.sharding import Layout, Tree, for_products, make_mesh
 from jaxgpt.tokenizer import KNOWN_SIZES, Tokenizer, read_tokenizer
 from jaxgpt.tokenizer.pretrained import read_pretrained
 
@@ -70,6 +73,8 @@ class Source:
 
 def open_model(name: str, checkpoint: str | int = "latest") -> Source:
     """`name` is a run folder, a Hugging Face folder or a hub name."""
+    if is_remote(name):
+        return _open_run(name, checkpoint)
     files = ModelFiles(name)
     if not (fields := files.read_json(CONFIG)):
         raise UserError(f"{name} is not a run folder or a Hugging Face model: it has no {CONFIG}.")
@@ -86,8 +91,10 @@ def open_model(name: str, checkpoint: str | int = "latest") -> Source:
 def _open_run(name: str, checkpoint: str | int) -> Source:
     from jaxgpt.runs.checkpoints import choose_step, restore  # orbax is slow to import, and only runs need it
 
-    folder = Path(name).expanduser()
-    config, step = read_record(folder, leaving_out="optimizer").config, choose_step(folder, checkpoint)
+    folder = any_path(name)
+    with hosts.together():
+        config = read_record(folder, leaving_out="optimizer").config
+    step = hosts.on_first(lambda: choose_step(folder, checkpoint))
     val_loss = series(read_metrics(folder), "val_loss").get(step)
     origin = f"Trained with jaxgpt for {step:,} steps" + (
         f", to a validation loss of {val_loss:.4f}." if val_loss else "."
@@ -113,19 +120,17 @@ def named_dtype(name: Any) -> Any:
     return DTYPES.get(name or "")
 
 
-def for_inference(specs: Tree, dtype: Any) -> Tree:
-    """Decoding is bound by reading the matrices, so they are cast once, on loading, and not at every token."""
-    return jax.tree.map(lambda spec: dataclasses.replace(spec, dtype=dtype) if spec.is_large else spec, specs)
-
-
 def load_weights(source: Source, dtype: Any, mesh: Mesh | None) -> tuple[Network, Tree, jax.sharding.Mesh]:
     """The model, its weights on one replica of the mesh, and the whole mesh."""
     model = network(source.config, choose_kernels(source.config, jax.devices()[0], dtype))
-    specs = for_inference(declared_weights(model), model.kernels.dtype)
+    # Decoding is bound by reading the matrices, so they are cast once here and not at every token.
+    specs = for_products(Outline(model).whole_specs, model.kernels.dtype)
 
     def replica_of(sizes: Mesh) -> Layout:
-        devices = list(make_mesh(sizes, jax.devices()).devices[0].flat)
-        layout = Layout(make_mesh(dataclasses.replace(sizes, data=1), devices), model.kernels.vocab_multiple)
+        mesh = make_mesh(sizes, jax.devices())
+        if hosts.count() == 1:  # among many, each host must take part, so every replica decodes the same
+            mesh = jax.sharding.Mesh(mesh.devices[:1], mesh.axis_names, axis_types=mesh.axis_types)
+        layout = Layout(mesh, model.kernels.vocab_multiple)
         layout.check(specs, source.config.key_heads)
         return layout
 
@@ -145,7 +150,9 @@ def _smallest_mesh(name: str, specs: Tree, replica_of: Callable[[Mesh], Layout])
             needed, room = layout.bytes_per_device(specs), WEIGHTS_SHARE * memory_bytes(layout.mesh)
             if needed <= room:
                 # CPU devices share one memory and the same cores, so copies would gain nothing.
-                return dataclasses.replace(sizes, data=1 if jax.default_backend() == "cpu" else None)
+                return dataclasses.replace(
+                    sizes, data=1 if jax.default_backend() == "cpu" and hosts.count() == 1 else None
+                )
     raise UserError(
         f"The weights of {name} need {needed / 2**30:,.1f} GiB on each device, which has room for "
         f"{room / 2**30:,.1f}. Use --dtype=bfloat16, more devices or a smaller model."

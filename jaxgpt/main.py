@@ -7,9 +7,9 @@ import sys
 
 from absl import app, flags, logging
 
-from jaxgpt.cli import chat, evaluate, explain, export, generate, plan, prepare, train
+from jaxgpt.cli import chat, cluster, evaluate, explain, export, generate, plan, prepare, train
 from jaxgpt.cli.arguments import help_text
-from jaxgpt.console import log
+from jaxgpt.console import console, log
 from jaxgpt.errors import UserError, suggest, summary
 
 COMMANDS = {
@@ -29,22 +29,31 @@ def main(argv: list[str]) -> int:
             print(help_text(command.__doc__ or "", command.FLAGS))
             return 0
         command.FLAGS.unparse_flags()
-        return command.main(arguments)
+        status = command.main(arguments)
+        cluster.leave()
+        return status
     except BrokenPipeError:  # the reader has gone, as `head` does
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (UserError, OSError) as error:
-        log(f"Error: {error}", "red")
-        return 1
-    except (MemoryError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and "RESOURCE_EXHAUSTED" not in str(error):
-            raise
-        log(f"Error: out of memory ({summary(error)}).", "red")
-        log("Try a smaller train.micro_batch or --length, fewer prompts, or a mesh of more devices.", "red")
-        return 1
+        return _fail(str(error))
+    except Exception as error:
+        if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
+            way_out = "Try a smaller train.micro_batch or --length, fewer prompts, or a mesh of more devices."
+            return _fail(f"out of memory ({summary(error)}).\n{way_out}")
+        if cluster.is_joined() and str(error).startswith(("UNKNOWN", "UNAVAILABLE", "INTERNAL", "FAILED_PRECONDITION")):
+            _fail(f"{summary(error)}\nAnother host may have been lost. The same commands resume a run.")
+            os._exit(1)  # an orderly exit would wait for that host
+        raise
     except KeyboardInterrupt:
         log("Interrupted.")
         return 130
+
+
+def _fail(message: str) -> int:
+    console.quiet = False
+    log(f"Error: {message}", "red")
+    return 1
 
 
 def _leave_flags_to_commands(argv: list[str]) -> list[str]:

@@ -7,9 +7,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.experimental import mesh_utils, multihost_utils
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
-from jaxgpt import config
+from jaxgpt import config, hosts
 from jaxgpt.console import plural
 from jaxgpt.errors import UserError, nearest_divisors
 from jaxgpt.hardware import Device
@@ -44,7 +46,32 @@ def mesh_shape(sizes: config.Mesh, count: int, platform: str) -> tuple[int, ...]
 
 def make_mesh(sizes: config.Mesh, devices: Sequence[Device]) -> Mesh:
     shape = mesh_shape(sizes, len(devices), devices[0].platform)
-    return jax.make_mesh(shape, AXES, (AxisType.Auto,) * len(AXES), devices=devices[: math.prod(shape)])
+    if hosts.count() > 1 and math.prod(shape) < len(devices):
+        raise UserError(f"With many hosts the mesh must use all {len(devices)} devices. Leave out mesh.data.")
+    return Mesh(arranged(shape, devices[: math.prod(shape)]), AXES, axis_types=(AxisType.Auto,) * len(AXES))
+
+
+def arranged(shape: tuple[int, ...], devices: Sequence[Device]) -> np.ndarray:
+    """`data` talks once an update, so it takes the slow links between slices: TPU slices, or hosts of GPUs."""
+    slices = len({getattr(device, "slice_index", 0) for device in devices})
+    if slices > 1 and shape[0] % slices == 0:
+        within, across = (shape[0] // slices, *shape[1:]), (slices, 1, 1, 1)
+        return mesh_utils.create_hybrid_device_mesh(within, across, devices, allow_split_physical_axes=True)
+    if slices > 1 and devices[0].platform == "tpu":
+        raise UserError(f"mesh.data={shape[0]} must be a multiple of the {slices} TPU slices. Shrink the other axes.")
+    return mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+
+
+def place(arrays: Tree, sharding: NamedSharding) -> Tree:
+    """From the host to the devices. A host reads only the parts that its own devices hold."""
+    if sharding.is_fully_addressable:
+        return jax.device_put(arrays, sharding)
+    return jax.tree.map(lambda array: jax.make_array_from_callback(array.shape, sharding, array.__getitem__), arrays)
+
+
+def fetch(arrays: Tree) -> Tree:
+    """From the devices to every host, whole."""
+    return jax.device_get(arrays) if hosts.count() == 1 else multihost_utils.process_allgather(arrays, tiled=True)
 
 
 def abstract_mesh(*shape: int) -> AbstractMesh:
@@ -93,10 +120,17 @@ class Spec:
     dtype: Any = jnp.float32
     used: float = 1.0  # the share of it that one token meets
 
+    def stacked(self, count: int) -> "Spec":
+        return dataclasses.replace(self, shape=(count, *self.shape), axes=(None, *self.axes))
+
     @property
     def is_large(self) -> bool:
         """Such weights decay, and may be rounded to the type of the products."""
         return self.role in ("matrix", "table")
+
+
+def for_products(specs: Tree, dtype: Any) -> Tree:
+    return jax.tree.map(lambda spec: dataclasses.replace(spec, dtype=dtype) if spec.is_large else spec, specs)
 
 
 def shapes_of(specs: Tree) -> Tree:

@@ -9,6 +9,7 @@ cd "$root"
 export PATH=$venv/bin:$PATH
 ruff check .
 ruff format --check .
+shellcheck --external-sources launch/*.sh .ci/run
 mypy
 lint-imports --no-cache | tail -n 20
 pytest --numprocesses=2 --dist=loadfile "$@"

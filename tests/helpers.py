@@ -12,7 +12,7 @@ from jaxgpt import config
 from jaxgpt.api import load
 from jaxgpt.data.batches import Batch
 from jaxgpt.kernels import Kernels
-from jaxgpt.kernels.experts import Tiling
+from jaxgpt.kernels.experts import Tiled
 from jaxgpt.loading import Source
 from jaxgpt.model import declared_weights, network
 from jaxgpt.optim.step import Learner
@@ -58,7 +58,7 @@ MODELS = {
     "bigram": config.Bigram(context=40, vocab=67),
 }
 CHARS = Chars("".join(map(chr, range(60, 60 + BASE.vocab - 1))))
-TUNED = Kernels(attention="blocked", loss="one_pass", experts=Tiling(lanes=2, fetch=4), vocab_multiple=16)
+TUNED = Kernels(attention="blocked", loss="one_pass", experts=Tiled(lanes=2, fetch=4), vocab_multiple=16)
 
 
 def large_weights(model, seed=0):

@@ -1,5 +1,6 @@
 import dataclasses
 import errno
+import random
 import time
 from pathlib import Path
 
@@ -10,8 +11,9 @@ from orbax.checkpoint._src.path import atomicity
 
 from jaxgpt.errors import UserError
 from jaxgpt.kernels import Kernels
-from jaxgpt.runs.checkpoints import Saver, restore, saved_steps
+from jaxgpt.runs.checkpoints import Saver, choose_step, restore, saved_steps
 from tests.helpers import BASE, learner_on
+from tests.kills import kill_and_compare
 
 MODEL = dataclasses.replace(BASE, layers=1)
 
@@ -75,14 +77,40 @@ def test_a_full_disk_is_reported_and_spares_the_checkpoint_before(tmp_path, monk
     chex.assert_tree_all_finite(restore(tmp_path, 5, learner.specs._asdict(), learner.layout))
 
 
-def test_a_checkpoint_of_another_shape_or_with_a_file_missing_is_refused(tmp_path):
+def test_a_checkpoint_of_another_shape_is_refused(tmp_path):
     save_steps(tmp_path, [1])
     for changes in ({"layers": 2}, {"vocab": 60}, {"bias": False}):
         learner = learner_on(model=dataclasses.replace(MODEL, **changes))
         with pytest.raises(UserError, match="cannot be read"):
             restore(tmp_path, 1, {"weights": learner.specs.weights}, learner.layout)
-    files = [path for path in (tmp_path / "checkpoints/1/weights").rglob("*") if path.is_file()]
-    max(files, key=lambda path: path.stat().st_size).unlink()
-    learner = learner_on(model=MODEL)
-    with pytest.raises(UserError, match="cannot be read"):
-        restore(tmp_path, 1, {"weights": learner.specs.weights}, learner.layout)
+
+
+def test_any_damage_to_any_file_is_caught(tmp_path):
+    save_steps(tmp_path, [1, 2])
+    files, rng = [path for path in (tmp_path / "checkpoints/2").rglob("*") if path.is_file()], random.Random(0)
+    assert len(files) > 10
+    for file in files:
+        whole = file.read_bytes()
+        flipped = [bytearray(whole) for _ in range(5 if whole else 0)]
+        for copy in flipped:
+            copy[rng.randrange(len(whole))] ^= 1 << rng.randrange(8)
+        for damaged in [*flipped, whole[:-1] or b"x", None]:
+            file.unlink() if damaged is None else file.write_bytes(damaged)
+            with pytest.raises(UserError, match=r"(?s)step 2 .* is damaged.*\[1\] are whole"):
+                choose_step(tmp_path, "latest")
+        file.write_bytes(whole)
+    assert choose_step(tmp_path, "latest") == 2
+
+
+def test_a_save_or_a_deletion_that_was_cut_short_does_not_count_and_is_cleared(tmp_path):
+    save_steps(tmp_path, [1, 2, 3])
+    (tmp_path / "checkpoints/4.orbax-checkpoint-tmp").mkdir()
+    for step in (1, 3, 4):
+        (tmp_path / f"checkpoints/{step}.partial").touch()
+    assert saved_steps(tmp_path) == [2]
+    save_steps(tmp_path, [])
+    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["2"]
+
+
+def test_a_run_that_is_killed_at_every_kind_of_moment_ends_as_an_unbroken_one(tmp_path):
+    assert len(kill_and_compare(tmp_path, kills=5)) == 5

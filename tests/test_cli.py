@@ -2,14 +2,11 @@
 
 import dataclasses
 import json
-import os
 import re
 import shlex
 import shutil
-import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -18,47 +15,17 @@ import pytest
 import jaxgpt
 from jaxgpt import main
 from jaxgpt.hf.export import write_model
-from jaxgpt.runs.checkpoints import saved_steps
-from jaxgpt.runs.metrics import read_metrics
 from jaxgpt.tokenizer import Bytes
-from tests.helpers import BASE, language_model, small_run, untimed
-
-JAXGPT = [sys.executable, "-m", "jaxgpt.main"]
-
-
-def run(*arguments, **environment):
-    command = [*JAXGPT, *map(str, arguments)]
-    environment = os.environ | {"JAX_PLATFORMS": "cpu"} | environment
-    return subprocess.run(command, capture_output=True, text=True, env=environment, timeout=500)
+from tests.helpers import BASE, language_model, small_run
+from tests.processes import flags, run
 
 
 @pytest.fixture(scope="module")
-def arguments(text_file):
-    changes = {"data.source": text_file, "model.layers": 1, "model.width": 32, "model.dropout": 0.1, "train.steps": 400}
-    changes |= {"train.log_every": 1, "train.eval_every": 100, "train.save_every": 40, "train.eval_tokens": 1000}
-    return ["--config=tiny", *(f"--config.{name}={value}" for name, value in changes.items())]
-
-
-@pytest.fixture(scope="module")
-def unbroken(arguments, tmp_path_factory):
+def unbroken(text_file, tmp_path_factory):
     folder = tmp_path_factory.mktemp("cli") / "a run"
-    done = run(*arguments, f"--workdir={folder}")
+    done = run(*flags(text_file, train__steps=400, train__eval_every=100), f"--workdir={folder}")
     assert done.returncode == 0, done.stderr
     return folder, done
-
-
-def signalled(arguments, folder, number, when):
-    command = [*JAXGPT, *arguments, f"--workdir={folder}"]
-    child = subprocess.Popen(command, stderr=subprocess.DEVNULL, env=os.environ | {"JAX_PLATFORMS": "cpu"})
-    try:
-        deadline = time.monotonic() + 200
-        while not when():
-            assert child.poll() is None and time.monotonic() < deadline
-            time.sleep(0.002)
-        child.send_signal(number)
-        return child.wait(200)
-    finally:
-        child.kill()
 
 
 def test_what_a_run_prints(unbroken):
@@ -68,23 +35,6 @@ def test_what_a_run_prints(unbroken):
     assert set(labels[9:]) == {"step"}  # and so no library's warnings
     assert "\x1b" not in done.stderr and "tokens/s" in done.stderr
     assert f"Try next: jaxgpt generate '{folder}'" in done.stdout
-
-
-def test_a_killed_run_logs_what_an_unbroken_one_does(arguments, unbroken, tmp_path):
-    def mid_save():
-        return saved_steps(tmp_path) and any((tmp_path / "checkpoints").glob("*tmp*"))
-
-    def past(step):
-        return lambda: any(line["step"] > step for line in read_metrics(tmp_path))
-
-    assert signalled(arguments, tmp_path, signal.SIGKILL, mid_save) == -signal.SIGKILL
-    assert signalled(arguments, tmp_path, signal.SIGTERM, past(130)) == 128 + signal.SIGTERM
-    assert saved_steps(tmp_path)[-1] == read_metrics(tmp_path)[-1]["step"]
-    assert signalled(arguments, tmp_path, signal.SIGKILL, past(255)) == -signal.SIGKILL
-    result = json.loads(run(*arguments, f"--workdir={tmp_path}", "--json").stdout)
-    assert (result["step"], result["finished"]) == (400, True)
-    assert untimed(tmp_path) == untimed(unbroken[0])
-    assert all(path.name.isdecimal() for path in (tmp_path / "checkpoints").iterdir())
 
 
 def test_a_moved_folder_generates_alone(unbroken, tmp_path):
@@ -108,7 +58,8 @@ def test_a_moved_folder_generates_alone(unbroken, tmp_path):
         (["--config=tiny", "--config.train.steps"], "needs a value"),
         (["--config=tiny", "--config.train.steps", "few"], "train.steps cannot be 'few'"),
         (["--config=tiny", "--config.data.source=a.txt", "b.txt"], "Quote a glob"),
-        (["--config=tiny", "--workdir=s3://bucket/run"], "not a local folder"),
+        (["--config=tiny", "--workdir=s3://bucket/run"], "neither a local path nor in gs://"),
+        (["--config=tiny", "--num_processes=2"], "Give all of --coordinator_address"),
         (["prepare", "a.txt", "--out=s3://bucket/data"], "not a local folder"),
         (["generate", "./nowhere"], "no folder ./nowhere"),
         (["generate", "./nowhere", "--top_k=many"], "top_k"),

@@ -14,7 +14,7 @@ from jaxgpt.model.experts import Routing, routing_losses
 from tests.helpers import BASE, MODELS, TUNED, full_logits, large_weights, learner_on, random_batch, random_ids
 from tests.test_kernels import normal, with_gradients
 
-TILINGS = [experts.Tiling(lanes=1, fetch=32), experts.Tiling(lanes=3, fetch=2)]
+TILINGS = [experts.Tiled(lanes=1, fetch=32), experts.Tiled(lanes=3, fetch=2)]
 
 
 def inputs(tokens, active, count=4, width=12, hidden=20):
@@ -38,7 +38,7 @@ def one_token_at_a_time(x, chosen, gates, weights):
     ids=["all_to_one", "two_are_empty", "random", "one_token"],
 )
 def test_kernels_equal_a_loop_over_tokens(tiling, chosen):
-    kernel = functools.partial(experts.tiled, tiling=tiling) if tiling else experts.reference
+    kernel = functools.partial(experts.sparse, tiling) if tiling else experts.reference
     ours, right = (
         with_gradients(lambda x, gates, weights, f=f: f(x, chosen, gates, weights), *inputs(*chosen.shape))
         for f in (kernel, one_token_at_a_time)
@@ -52,7 +52,7 @@ def test_kernels_equal_a_loop_over_tokens(tiling, chosen):
 def test_memory_follows_the_tokens_and_not_the_experts(tiling):
     def scratch(count):
         def loss(x, gates, weights, chosen):
-            return jnp.square(experts.tiled(x, chosen, gates, weights, tiling)).sum()
+            return jnp.square(experts.sparse(tiling, x, chosen, gates, weights)).sum()
 
         step = jax.jit(jax.grad(loss, (0, 1, 2))).lower(*inputs(4096, 2, count, 64), random_ids(4096, 2, vocab=count))
         return step.compile().memory_analysis().temp_size_in_bytes

@@ -114,7 +114,7 @@ def test_flaxs_own_init_makes_the_declared_weights():
 
 def test_dropout_masks_differ_by_row_and_by_place():
     context = Context(None, None, jax.random.split(jax.random.key(0), 2))
-    masks = np.concatenate([dropout(jnp.ones((2, 4000)), 0.25, context, (place,)) for place in ("block_0", "block_1")])
+    masks = np.concatenate([dropout(jnp.ones((2, 4000)), 0.25, context, place) for place in ("block_0", "block_1")])
     assert len({mask.tobytes() for mask in masks}) == 4
     assert masks.mean() == pytest.approx(1, abs=0.02) and (masks == 0).mean() == pytest.approx(0.25, abs=0.02)
 

@@ -65,7 +65,7 @@ def test_gpt3s_step_lowers_on_1024_devices():
     gpt3 = experiment("gpt3_175b")
     learner = Learner(network(described(gpt3), TUNED), gpt3.optimizer, Layout(abstract_mesh(4, 32, 1, 8), 128))
     text = learner.trace_step(1536, 2048, 1).lower(lowering_platforms=("tpu",)).as_text()
-    assert "num_partitions = 1024" in text and text.count("tensor<12288x49152xf32>") > 96
+    assert "num_partitions = 1024" in text and "tensor<96x12288x49152xf32>" in text
 
 
 def test_an_outline_counts_what_the_whole_model_has():

@@ -13,7 +13,7 @@ from jaxgpt import config
 from jaxgpt.data.batches import Batch
 from jaxgpt.errors import UserError
 from jaxgpt.kernels import Kernels
-from jaxgpt.model import Transformer
+from jaxgpt.model import Transformer, stacks
 from jaxgpt.optim.optimizers import schedule, update_rule
 from jaxgpt.optim.step import State
 from jaxgpt.sharding import make_mesh
@@ -144,6 +144,25 @@ def test_gradients_are_reduced_once_and_the_state_is_donated():
     assert not re.search(r" (all-reduce|all-gather|all-to-all|collective-permute)(-start)?\(", body)
     step(state, jax.device_put(random_batch(ROWS), learner.batch_sharding), np.float32(0), np.zeros(2, np.uint32))
     assert all(array.is_deleted() for array in jax.tree.leaves(state))
+
+
+def test_tensor_parallelism_never_gathers_the_logits():
+    text = learner_on(1, 1, 3, model=dataclasses.replace(BASE, layers=1, vocab=960)).compile_step(7, 11, 7).as_text()
+    moved = re.findall(r"= (.*) (?:all-reduce|all-gather|all-to-all|collective-permute)(?:-start)?\(", text)
+    assert moved and not any(re.search(r"\b(960|320)\b", shapes) for shapes in moved)
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_scanned_blocks_give_the_unrolled_update(monkeypatch, recompute):
+    sparse = config.Experts(count=4, active=2, width=12, dense_at=(0,), scores="sigmoid")
+    model = dataclasses.replace(DROPOUT, layers=3, mlp=sparse if recompute else DROPOUT.mlp)
+    right = take_steps(learner_on(model=model, kernels=Kernels()), ROWS, 0.001, (0, 1))[0]
+    monkeypatch.setattr(stacks, "DEEP", 24 if recompute else 2)
+    ours = learner_on(2, 2, model=model, kernels=dataclasses.replace(TUNED, recompute=recompute))
+    assert list(stacks.runs_to_scan(ours.model).values()) == ([range(1), range(1, 3)] if recompute else [range(3)])
+    history, state, _ = take_steps(ours, 3, 0.001, (0, 1))
+    chex.assert_trees_all_close(history, right, rtol=1e-3)
+    assert np.isfinite(ours.compile_score(ROWS, LENGTH)(state.weights, random_batch(ROWS)))
 
 
 def test_dropout_moves_with_the_step_and_is_off_in_validation():

@@ -6,6 +6,7 @@ import signal
 import chex
 import jax
 import numpy as np
+import psutil
 import pytest
 
 import jaxgpt
@@ -257,17 +258,62 @@ def test_a_batch_left_open_suits_the_data_and_is_kept_on_resume(copy, short_text
     assert plan_job(small_run(short_text, train__batch=None), copy).batch == 4
 
 
-def test_the_micro_batch_shrinks_until_the_step_fits(text_file, tmp_path, monkeypatch):
-    job = (plan_job(small_run(text_file), tmp_path).learner, 64, 16, None)
-    step, micro_batch = fit.compile_fitting_step(*job)
-    needed = sum(fit.step_memory(step))
-    assert micro_batch == 64
-    monkeypatch.setattr(fit, "memory_bytes", lambda *args: needed / 2)
-    step, micro_batch = fit.compile_fitting_step(*job)
-    assert micro_batch == 16 and sum(fit.step_memory(step)) < needed / 2
-    monkeypatch.setattr(fit, "memory_bytes", lambda *args: 1000)
-    with pytest.raises(UserError, match="micro_batch=1 needs"):
-        fit.compile_fitting_step(*job)
+def test_the_micro_batch_shrinks_and_then_blocks_are_recomputed_until_the_step_fits(text_file, tmp_path, monkeypatch):
+    def fitted(room, batch, length):
+        monkeypatch.setattr(fit, "memory_bytes", lambda *args: room)
+        step, *choice = fit.compile_fitting_step(learner, batch, length, None)
+        needed = sum(fit.step_memory(step))
+        assert needed < room
+        return needed, choice
+
+    learner = plan_job(small_run(text_file, model__context=256, model__layers=4), tmp_path).learner
+    needed, choice = fitted(2**40, 64, 16)
+    assert (choice, fitted(needed / 2.5, 64, 16)[1]) == ([64, False], [16, False])
+    needed, _ = fitted(2**40, 1, 256)
+    assert fitted(0.8 * needed, 1, 256)[1] == [1, True]
+    with pytest.raises(UserError, match=r"(?s)micro_batch=1 needs.*Lower train\.length"):
+        fitted(1000, 1, 256)
+
+
+def test_a_model_too_large_is_told_what_would_hold_it(short_text, tmp_path, monkeypatch):
+    monkeypatch.setattr(fit, "memory_bytes", lambda *args: 2**30)
+    with pytest.raises(UserError, match="should fit 4 such devices with the mesh data 1 × fsdp 4"):
+        plan_job(small_run(short_text, model__width=4096), tmp_path)
+
+
+def test_training_falls_back_past_a_damaged_checkpoint_and_never_past_the_last(unbroken, copy, short_text, capsys):
+    def damage(step):
+        file = max((copy / f"checkpoints/{step}/optimizer").rglob("*"), key=lambda path: path.stat().st_size)
+        file.write_bytes(file.read_bytes()[::-1])
+
+    damage(10)
+    with pytest.raises(UserError, match=r"\[5\] are whole"):
+        jaxgpt.load(copy)
+    jaxgpt.train(small_run(short_text), copy)
+    assert "step 10 is damaged" in capsys.readouterr().err and untimed(copy) == untimed(unbroken)
+    chex.assert_trees_all_equal(jaxgpt.load(copy).weights, jaxgpt.load(unbroken).weights)
+    damage(5), damage(10)
+    untouched = snapshot(copy)
+    with pytest.raises(UserError, match="Every checkpoint"):
+        jaxgpt.train(small_run(short_text), copy)
+    assert snapshot(copy) == untouched
+
+
+def test_the_clock_saves_too(short_text, tmp_path, monkeypatch):
+    def an_hour_passes(self):
+        self.saved_at -= 3600 * (self.step == 2 > self.saved)
+
+    before(monkeypatch, "goes_on", an_hour_passes)
+    jaxgpt.train(small_run(short_text, train__keep=9), tmp_path)
+    assert saved_steps(tmp_path) == [3, 5, 10]
+
+
+def test_host_memory_does_not_grow_with_the_steps(short_text, tmp_path, monkeypatch):
+    sizes = {}
+    before(monkeypatch, "pause", lambda self: sizes.update({self.step: psutil.Process().memory_info().rss}))
+    every = {"train__eval_every": 1000, "train__save_every": 1000, "train__log_every": 10}
+    jaxgpt.train(small_run(short_text, train__steps=20_000, **every), tmp_path)
+    assert sizes[20_000] - sizes[4000] < 32 * 2**20
 
 
 def test_a_containers_memory_limit_counts(tmp_path, monkeypatch):

@@ -34,7 +34,7 @@ def help_text(usage: str, values: flags.FlagValues) -> str:
         name = f"--no{flag.name}" if flag.default is True else f"--{flag.name}"
         text = flag.help.partition(";\n")[0]  # absl adds a line of its own for a flag that may repeat
         default = "" if flag.default is None or flag.boolean else f" Default: {flag.default}."
-        lines.append(textwrap.fill(text + default, 80, initial_indent=f"  {name:<22}", subsequent_indent=" " * 24))
+        lines.append(textwrap.fill(text + default, 80, initial_indent=f"  {name:<23}", subsequent_indent=" " * 25))
     return "\n".join(lines)
 
 

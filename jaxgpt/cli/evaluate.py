@@ -11,7 +11,7 @@ HellaSwag's.
 
 from absl import flags
 
-from jaxgpt.cli import models
+from jaxgpt.cli import cluster, models
 from jaxgpt.cli.arguments import new_flags, parse, show
 from jaxgpt.errors import UserError
 
@@ -30,6 +30,7 @@ _OPTIONS = [
     flags.DEFINE_integer("seed", None, "Chooses the shots. Default: 0.", flag_values=FLAGS),
 ]
 models.define_model_flags(FLAGS)
+cluster.define_flags(FLAGS)
 
 
 def main(arguments: list[str]) -> int:
@@ -39,6 +40,7 @@ def main(arguments: list[str]) -> int:
 
     from jaxgpt.evals.tasks import open_task
 
+    cluster.join(FLAGS)
     source = models.open_source(name, FLAGS)
     options = {option.name: option.value for option in _OPTIONS}
     task = open_task(FLAGS.task, FLAGS.data, source, **options | {"shots": FLAGS.shots or None})

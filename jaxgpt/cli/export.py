@@ -5,7 +5,7 @@ jaxgpt export runs/books --out=my-model --checkpoint=best
 
 from absl import flags
 
-from jaxgpt.cli import models
+from jaxgpt.cli import cluster, models
 from jaxgpt.cli.arguments import new_flags, parse, show
 from jaxgpt.errors import UserError
 
@@ -13,6 +13,7 @@ FLAGS = new_flags()
 flags.DEFINE_string("out", None, "The folder to make.", FLAGS)
 models.define_source_flags(FLAGS)
 flags.DEFINE_string("dtype", "float32", "Of the stored weights: float32 or bfloat16.", FLAGS)
+cluster.define_flags(FLAGS)
 
 
 def main(arguments: list[str]) -> int:
@@ -22,6 +23,7 @@ def main(arguments: list[str]) -> int:
 
     from jaxgpt.api import export
 
+    cluster.join(FLAGS)
     architecture = export(models.open_source(name, FLAGS), FLAGS.out, dtype=FLAGS.dtype)
     show(FLAGS, {"out": FLAGS.out, "architecture": architecture}, f"Wrote {FLAGS.out}, a {architecture}.")
     return 0

@@ -9,7 +9,7 @@ import time
 
 from absl import flags
 
-from jaxgpt.cli import models
+from jaxgpt.cli import cluster, models
 from jaxgpt.cli.arguments import new_flags, parse, show, write
 from jaxgpt.console import console, log
 
@@ -17,11 +17,13 @@ FLAGS = new_flags()
 flags.DEFINE_multi_string("prompt", None, "Text to continue; repeat it for a batch. Default: a new document.", FLAGS)
 models.define_generation_flags(FLAGS)
 models.define_model_flags(FLAGS)
+cluster.define_flags(FLAGS)
 
 
 def main(arguments: list[str]) -> int:
     name = models.one_model(parse(FLAGS, arguments), 'jaxgpt generate runs/tiny --prompt="Once upon"')
     prompts, options = FLAGS.prompt or [""], models.generation_options(FLAGS)
+    cluster.join(FLAGS)
     source = models.open_source(name, FLAGS)
     for prompt in prompts:
         source.prompt_ids(prompt)

@@ -91,6 +91,7 @@ def _fit(result: dict[str, Any]) -> list[str]:
     state, decoding, enough = result["state_bytes_per_device"], result["decoding"], result["would_fit"]
     parts = f"{gibibytes(state)} of weights and moments, {gibibytes(result['bytes_per_device'] - state)} of work"
     lines = block("Training", result, f" an update, in micro-batches of {result['micro_batch']}", parts)
+    lines += ["  Each block is computed again in the backward pass, which adds a third"] * result["recompute"]
     if enough and not result["fits"]:
         lines.append(f"  It would fit {enough['devices']:,}: {mesh_words(enough['mesh'])}")
     elif not enough:

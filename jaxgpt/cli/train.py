@@ -22,12 +22,14 @@ from pathlib import Path
 
 from absl import flags
 
+from jaxgpt.cli import cluster
 from jaxgpt.cli.arguments import new_flags, parse, show, take_overrides
 from jaxgpt.errors import UserError
 
 FLAGS = new_flags()
 flags.DEFINE_string("config", None, "An experiment file, or the name of a shipped one, such as tiny.", FLAGS)
 flags.DEFINE_string("workdir", None, "The run folder. Default: runs/<config name>.", FLAGS)
+cluster.define_flags(FLAGS)
 
 
 def main(arguments: list[str]) -> int:
@@ -49,6 +51,7 @@ def main(arguments: list[str]) -> int:
     from jaxgpt.training.fit import split_cpu
     from jaxgpt.training.run import train
 
+    cluster.join(FLAGS)
     split_cpu(config)
     result = train(config, FLAGS.workdir or Path("runs", Path(FLAGS.config).name.removesuffix(".py")))
     document = {"workdir": str(result.workdir)}

@@ -32,6 +32,7 @@ class Train(Section):
     log_every: PositiveInt = 10
     eval_every: PositiveInt = 250
     save_every: PositiveInt = 1000
+    save_minutes: PositiveFloat = 30.0  # the longest time between saves
     keep: PositiveInt = 3  # the latest checkpoints, besides the best
 
 

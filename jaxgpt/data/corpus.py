@@ -15,6 +15,7 @@ from jaxgpt.data.readers import find_files
 from jaxgpt.data.tokens import FORMAT_VERSION, Prepared, TokenStream, is_prepared, open_prepared
 from jaxgpt.errors import UserError
 from jaxgpt.files import appearing_whole
+from jaxgpt.remote import local_source
 from jaxgpt.tokenizer import Tokenizer, make_tokenizer, read_tokenizer
 
 Source = Path | list[Path]  # a prepared folder, or raw files
@@ -77,7 +78,7 @@ def _sources(data: Data) -> tuple[Source, Source | None]:
 
 
 def _locate(source: str) -> Source:
-    path = Path(source).expanduser()
+    path = Path(source := local_source(source)).expanduser()
     return path if is_prepared(path) else find_files(source)
 
 

@@ -17,6 +17,7 @@ from jaxgpt.data.tokens import Prepared, id_type, open_prepared, write_manifest
 from jaxgpt.errors import UserError
 from jaxgpt.files import appearing_whole, check_unused
 from jaxgpt.hardware import cores
+from jaxgpt.remote import local_source
 from jaxgpt.tokenizer import Tokenizer, make_tokenizer, pieces
 
 TASK = 2**18  # characters that a thread takes at once
@@ -36,7 +37,7 @@ def prepare_sources(
     check_unused(out)
     if not 0 <= (val_fraction or 0) < 1:
         raise UserError(f"val_fraction cannot be {val_fraction}. Give at least 0 and less than 1.")
-    files = list(dict.fromkeys(file for source in sources for file in find_files(source)))
+    files = list(dict.fromkeys(file for source in sources for file in find_files(local_source(source))))
     with appearing_whole(out) as draft:
         prepare(files, draft, make_tokenizer(tokenizer, texts(files, field)), field, val_fraction)
     return open_prepared(out)

@@ -13,7 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxgpt.errors import UserError
 from jaxgpt.model import Network
-from jaxgpt.sharding import Tree, batch_shards, bucket
+from jaxgpt.sharding import Tree, batch_shards, bucket, fetch, place
 from jaxgpt.tokenizer import Tokenizer
 
 PACKED = 256  # shorter sequences share rows of this length, and do not see each other
@@ -128,12 +128,12 @@ class Scorer:
         targets_RN = targets.reshape(replicas, -1)
         order_RN = np.argsort(targets_RN < 0, axis=1, kind="stable").astype(np.int32)  # the scored places first
         inputs = [x.reshape(replicas, -1, length) for x in (tokens, positions, segments)[: 2 + packed]]
-        arrays = jax.device_put((inputs, targets_RN, order_RN), NamedSharding(self.mesh, PartitionSpec("data")))
+        arrays = place((inputs, targets_RN, order_RN), NamedSharding(self.mesh, PartitionSpec("data")))
         scored, sizes = int((targets_RN >= 0).sum(axis=1).max()), LOGIT_ROWS.get(self._platform, (2048,))
         chunk = min(max(size for size in sizes if size <= scored or size == sizes[0]), targets_RN.shape[1])
         chunks = -(-scored // chunk)
         results = _score_rows(self.model, self.mesh.abstract_mesh, chunk, self.greedy, self.weights, chunks, *arrays)
-        logs, hits = (np.asarray(array).reshape(count, length) for array in results)
+        logs, hits = (array.reshape(count, length) for array in fetch(results))
         return [Score(float(logs[span].sum(dtype=np.float64)), bool(hits[span].all())) for span in spans]
 
 

@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgpt.errors import UserError
-from jaxgpt.model import Network, declared_weights
+from jaxgpt.model import Network
+from jaxgpt.model.costs import Outline
 from jaxgpt.sharding import Tree, row_shards, shapes_of
 from jaxgpt.tokenizer import Tokenizer
 
@@ -54,7 +55,9 @@ def shapes(model: Network, length: int) -> Explanation:
     if not 1 <= length <= model.config.context:
         raise UserError(f"length cannot be {length}. Give 1 to the model's context, {model.config.context:,}.")
     ids_BT = jax.ShapeDtypeStruct((1, length), jnp.int32)
-    return Explanation(model.config.summary, _steps(model, jax.eval_shape, shapes_of(declared_weights(model)), ids_BT))
+    return Explanation(
+        model.config.summary, _steps(model, jax.eval_shape, shapes_of(Outline(model).whole_specs), ids_BT)
+    )
 
 
 def follow(

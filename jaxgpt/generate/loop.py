@@ -10,7 +10,7 @@ from jaxgpt.generate.decoding import Decoder
 from jaxgpt.generate.options import Options
 from jaxgpt.generate.sampling import as_arrays
 from jaxgpt.generate.text import Continuation
-from jaxgpt.sharding import Tree, bucket, row_shards
+from jaxgpt.sharding import Tree, bucket, fetch, row_shards
 
 
 def fill(
@@ -47,7 +47,7 @@ def fill(
 
         while any(map(has_room, range(len(rows)))):
             carry, new_BC = decoder.decode(weights, carry, as_arrays(options))
-            for i, new in enumerate(new_BC.tolist()[: len(rows)]):
+            for i, new in enumerate(fetch(new_BC).tolist()[: len(rows)]):
                 for token in new:
                     if has_room(i):
                         rows[i].add(token)

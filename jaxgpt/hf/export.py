@@ -1,5 +1,6 @@
 """Writes a folder that transformers opens with no custom code."""
 
+import contextlib
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxgpt import hosts
 from jaxgpt.config import Model
 from jaxgpt.console import log
 from jaxgpt.files import appearing_whole
@@ -68,8 +70,9 @@ def write_model(
         origin=origin,
         **facts,
     )
-    with appearing_whole(out) as draft:
+    with appearing_whole(out) if hosts.is_first() else contextlib.nullcontext() as draft:
         write_weights(draft, family, specs, weights(), dtype)
-        for name, text in texts.items():
-            (draft / name).write_text(text, encoding="utf-8")
+        if draft:
+            for name, text in texts.items():
+                (draft / name).write_text(text, encoding="utf-8")
     return family.architecture

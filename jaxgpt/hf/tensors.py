@@ -17,7 +17,7 @@ from jaxgpt.console import plural
 from jaxgpt.errors import UserError, summary
 from jaxgpt.hf.families import Family
 from jaxgpt.hub import ModelFiles
-from jaxgpt.sharding import Layout, Spec, Tree
+from jaxgpt.sharding import Layout, Spec, Tree, fetch, place
 
 SINGLE, INDEX, HEAD = "model.safetensors", "model.safetensors.index.json", "lm_head.weight"
 FILE_BYTES = 5 * 10**9
@@ -36,7 +36,7 @@ class Tensor(NamedTuple):
         shapes = [spec.shape[len(self.expert) :] for spec in self.parts.values()]
         return (*shapes[0][:-1], sum(shape[-1] for shape in shapes))[:: -1 if self.transposed else 1]
 
-    def place(self, spec: Spec) -> tuple[int | slice, ...]:
+    def within(self, spec: Spec) -> tuple[int | slice, ...]:
         """Where it lies in one of ours, which may be padded."""
         return (*self.expert, *map(slice, spec.shape[len(self.expert) :]))
 
@@ -81,19 +81,22 @@ def read_weights(files: ModelFiles, family: Family, specs: Tree, layout: Layout)
             placed = layout.placed(spec)
             if ours not in weights:
                 weights[ours] = np.zeros(placed.shape, placed.dtype)
-            weights[ours][tensor.place(spec)] = part
+            weights[ours][tensor.within(spec)] = part
             if tensor.expert in ((), (spec.shape[0] - 1,)):  # it is whole
-                weights[ours] = jax.block_until_ready(jax.device_put(weights[ours], placed.sharding))
+                weights[ours] = jax.block_until_ready(place(weights[ours], placed.sharding))
     return unflatten_dict(weights, sep=".")
 
 
-def write_weights(folder: Path, family: Family, specs: Tree, weights: Tree, dtype: Any) -> None:
-    """`specs` are those of the family's own model. One that `weights` lacks is a bias, and is written as zeros."""
+def write_weights(folder: Path | None, family: Family, specs: Tree, weights: Tree, dtype: Any) -> None:
+    """`specs` are those of the family's own model. One that `weights` lacks is a bias, and is written as zeros.
+
+    Every host must help to gather the weights. One with no `folder` does only that.
+    """
     flat, table = flatten_dict(weights, sep="."), tensor_table(family, specs)
 
     @functools.lru_cache(1)  # a layer's experts follow each other
     def on_host(name: str) -> np.ndarray:
-        return np.asarray(flat[name])
+        return fetch(flat[name])
 
     def type_of(tensor: Tensor) -> np.dtype:
         """Rounding a router would change which experts it chooses."""
@@ -101,7 +104,7 @@ def write_weights(folder: Path, family: Family, specs: Tree, weights: Tree, dtyp
 
     def joined(tensor: Tensor) -> np.ndarray:
         parts = [
-            on_host(ours)[tensor.place(spec)] if ours in flat else np.zeros(spec.shape)
+            on_host(ours)[tensor.within(spec)] if ours in flat else np.zeros(spec.shape)
             for ours, spec in tensor.parts.items()
         ]
         array = np.concatenate(parts, axis=-1)
@@ -122,10 +125,13 @@ def write_weights(folder: Path, family: Family, specs: Tree, weights: Tree, dtyp
     places: dict[str, str] = {}
     for number, names in enumerate(groups, 1):
         file = SINGLE if len(groups) == 1 else f"model-{number:05}-of-{len(groups):05}.safetensors"
-        safetensors.numpy.save_file({name: joined(table[name]) for name in names}, folder / file, {"format": "pt"})
-        (folder / file).chmod(folder.stat().st_mode & 0o666)  # safetensors makes it private, whatever the umask
+        arrays = {name: joined(table[name]) for name in names}
+        if folder:
+            safetensors.numpy.save_file(arrays, folder / file, {"format": "pt"})
+            (folder / file).chmod(folder.stat().st_mode & 0o666)  # safetensors makes it private, whatever the umask
+        del arrays
         places |= dict.fromkeys(names, file)
-    if len(groups) > 1:
+    if folder and len(groups) > 1:
         index = {"metadata": {"total_size": sum(map(size, table))}, "weight_map": places}
         (folder / INDEX).write_text(json.dumps(index, indent=2))
 

@@ -7,8 +7,10 @@ import jax.numpy as jnp
 
 from jaxgpt.config import Model, Transformer
 from jaxgpt.hardware import Device
-from jaxgpt.kernels.experts import Tiling
+from jaxgpt.kernels.experts import Tiled
+from jaxgpt.kernels.tpu import Megablox
 
+_TILED = Tiled(lanes=32, fetch=256)  # on an accelerator
 _NVIDIA_OPTIONS = (
     ("xla_gpu_enable_triton_gemm", False),  # cuBLAS needs far less compiling than XLA's own products
     ("xla_gpu_dot_merger_threshold_mb", 0),  # joining the q, k and v products costs copies to part them again
@@ -22,7 +24,8 @@ class Kernels:
     dtype: Any = jnp.float32  # of products and activations; weights stay float32
     attention: str = "reference"  # a key of attention.CAUSAL
     loss: str = "reference"  # a key of loss.LOSSES
-    experts: Tiling | None = None  # None puts every token through every expert
+    experts: Tiled | Megablox | None = None  # None puts every token through every expert
+    recompute: bool = False  # keep only each block's input, and work out the rest again in the backward pass
     logit_block: int = 0  # scoring takes this many ids at a time; 0 is all
     vocab_multiple: int = 1
     compiler_options: tuple[tuple[str, Any], ...] = ()
@@ -35,6 +38,8 @@ def choose_kernels(model: Model, device: Device, dtype: Any = None, *, training:
         return Kernels(dtype or jnp.float32)
     kernels = _best_on(device)
     kernels = dataclasses.replace(kernels, dtype=dtype or kernels.dtype)
+    if isinstance(kernels.experts, Megablox) and kernels.dtype != jnp.bfloat16:  # it would round float32
+        kernels = dataclasses.replace(kernels, experts=_TILED)
     attention = model.resolved().attention if isinstance(model, Transformer) else None
     if not (size := attention and attention.fused_size):
         note = ""
@@ -42,8 +47,8 @@ def choose_kernels(model: Model, device: Device, dtype: Any = None, *, training:
         note = "faster attention has no dropout"
     elif kernels.attention == "cudnn" and (size % 8 or size > 128):
         note = f"cuDNN takes head sizes that are multiples of 8 up to 128, not {size}"
-    elif kernels.attention == "cudnn" and kernels.dtype != jnp.bfloat16:
-        note = "cuDNN needs bf16"
+    elif kernels.attention in ("cudnn", "splash") and kernels.dtype != jnp.bfloat16:
+        note = "fused attention needs bf16"
     else:
         return kernels
     return dataclasses.replace(kernels, attention="reference", note=note)
@@ -51,10 +56,10 @@ def choose_kernels(model: Model, device: Device, dtype: Any = None, *, training:
 
 def _best_on(device: Device) -> Kernels:
     if device.platform == "cpu":
-        return Kernels(jnp.float32, "blocked", "one_pass", Tiling(lanes=1, fetch=64), logit_block=512)
-    plain = Kernels(jnp.bfloat16, "reference", "one_pass", Tiling(lanes=32, fetch=256), vocab_multiple=128)
+        return Kernels(jnp.float32, "blocked", "one_pass", Tiled(lanes=1, fetch=64), logit_block=512)
+    plain = Kernels(jnp.bfloat16, "reference", "one_pass", _TILED, vocab_multiple=128)
     if device.platform == "tpu":
-        return plain
+        return dataclasses.replace(plain, attention="splash", experts=Megablox())
     major = str(device.compute_capability).partition(".")[0]
     if not major.isdigit():  # AMD's cards have names such as gfx942
         return dataclasses.replace(plain, note="cuDNN needs an NVIDIA GPU")

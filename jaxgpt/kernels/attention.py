@@ -3,12 +3,14 @@
 Each causal kernel takes the `scale` of the scores, and the `window` of tokens that a query sees, with 0 for all.
 """
 
+import functools
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 
 from jaxgpt.kernels.products import product
+from jaxgpt.kernels.tpu import splash
 from jaxgpt.sharding import partition, resize
 
 QUERY_BLOCK = 128
@@ -57,24 +59,29 @@ def blocked(q_BKGTH: jax.Array, k_BKSH: jax.Array, v_BKSH: jax.Array, scale: flo
 
 
 def cudnn(q_BKGTH: jax.Array, k_BKSH: jax.Array, v_BKSH: jax.Array, scale: float, window: int) -> jax.Array:
-    """Flash attention on NVIDIA GPUs. XLA cancels these transposes against the layer's own."""
+    """Flash attention on one NVIDIA GPU. XLA cancels these transposes against the layer's own."""
+    (B, K, G, T, H), value_size = q_BKGTH.shape, v_BKSH.shape[-1]
+    # The call takes one size of head, and zeros change no product.
+    arrays = (q_BKGTH.reshape(B, K * G, T, H), k_BKSH, v_BKSH)
+    q, k, v = (resize(x, (*x.shape[:-1], max(H, value_size))).swapaxes(1, 2) for x in arrays)
+    band = (window - 1, 0) if 0 < window < T else None
+    out_BTNH = jax.nn.dot_product_attention(
+        q, k, v, scale=scale, is_causal=True, local_window_size=band, implementation="cudnn"
+    )
+    return out_BTNH[..., :value_size].swapaxes(1, 2).reshape(B, K, G, T, value_size)
 
-    def on_one_device(q_BKGTH: jax.Array, k_BKSH: jax.Array, v_BKSH: jax.Array) -> jax.Array:
-        (B, K, G, T, H), value_size = q_BKGTH.shape, v_BKSH.shape[-1]
-        # The call takes one size of head, and zeros change no product.
-        arrays = (q_BKGTH.reshape(B, K * G, T, H), k_BKSH, v_BKSH)
-        q, k, v = (resize(x, (*x.shape[:-1], max(H, value_size))).swapaxes(1, 2) for x in arrays)
-        band = (window - 1, 0) if 0 < window < T else None
-        out_BTNH = jax.nn.dot_product_attention(
-            q, k, v, scale=scale, is_causal=True, local_window_size=band, implementation="cudnn"
-        )
-        return out_BTNH[..., :value_size].swapaxes(1, 2).reshape(B, K, G, T, value_size)
 
+def on_each_device(kernel: Callable, q: jax.Array, k: jax.Array, v: jax.Array, scale: float, window: int) -> jax.Array:
+    """Also on a mesh of one device: outside shard_map, cuDNN's call defeats the compilation cache."""
+    local, spec = functools.partial(kernel, scale=scale, window=window), partition("rows", "heads")
     if jax.sharding.get_abstract_mesh().empty:
-        return on_one_device(q_BKGTH, k_BKSH, v_BKSH)
-    # Also on a mesh of one device: outside shard_map, cuDNN's call defeats the compilation cache.
-    spec = partition("rows", "heads")
-    return jax.shard_map(on_one_device, in_specs=spec, out_specs=spec, check_vma=False)(q_BKGTH, k_BKSH, v_BKSH)
+        return local(q, k, v)
+    return jax.shard_map(local, in_specs=spec, out_specs=spec, check_vma=False)(q, k, v)
 
 
-CAUSAL = {"reference": reference, "blocked": blocked, "cudnn": cudnn}
+CAUSAL: dict[str, Callable[..., jax.Array]] = {
+    "reference": reference,
+    "blocked": blocked,
+    "cudnn": functools.partial(on_each_device, cudnn),
+    "splash": functools.partial(on_each_device, splash),
+}

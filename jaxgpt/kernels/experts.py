@@ -3,6 +3,7 @@
 Tokens are [N, D]; their choices and gates are [N, A]; the weights are gate and up [E, D, F], and down [E, F, D].
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -19,16 +20,13 @@ from jaxgpt.sharding import partition
 Weights = tuple[jax.Array, jax.Array, jax.Array]
 
 
-class Tiling(NamedTuple):
-    lanes: int  # tiles in one batched product
-    fetch: int  # fetching an expert's weights takes about as long as putting this many tokens through it
+def swiglu(multiply: Callable, x: jax.Array, gates: jax.Array, weights: Weights) -> jax.Array:
+    """`multiply(x, matrices)` takes each token through its own expert's matrix."""
+    hidden = jax.nn.silu(multiply(x, weights[0])) * multiply(x, weights[1]) * gates[..., None]
+    return multiply(hidden.astype(x.dtype), weights[2]).astype(jnp.float32)
 
 
-def _experts(x_LCD: jax.Array, gates_LC: jax.Array, weights: Weights) -> jax.Array:
-    """L experts, each on its own C tokens."""
-    gate_LCF, up_LCF = (product("LCD,LDF->LCF", x_LCD, matrix_LDF) for matrix_LDF in weights[:2])
-    hidden_LCF = (jax.nn.silu(gate_LCF) * up_LCF * gates_LC[..., None]).astype(x_LCD.dtype)
-    return product("LCF,LFD->LCD", hidden_LCF, weights[2], jnp.float32)
+_experts = functools.partial(swiglu, functools.partial(product, "LCI,LIO->LCO"))  # L experts, each on C tokens
 
 
 def reference(x_ND: jax.Array, chosen_NA: jax.Array, gates_NA: jax.Array, weights: Weights) -> jax.Array:
@@ -38,33 +36,43 @@ def reference(x_ND: jax.Array, chosen_NA: jax.Array, gates_NA: jax.Array, weight
     return _experts(jnp.broadcast_to(x_ND, (count, *x_ND.shape)), gates_EN, weights).sum(axis=0).astype(x_ND.dtype)
 
 
-def tiled(x_ND: jax.Array, chosen_NA: jax.Array, gates_NA: jax.Array, weights: Weights, tiling: Tiling) -> jax.Array:
+def sparse(kernel: Callable, x_ND: jax.Array, chosen_NA: jax.Array, gates_NA: jax.Array, weights: Weights) -> jax.Array:
+    """Devices that differ in their experts see the same tokens, and each runs `kernel` for its own.
+
+    The kernel gets the choices of other devices as one past its last expert, and the count of all experts.
+    """
+    mesh, count = jax.sharding.get_abstract_mesh(), len(weights[0])
+
+    def on_one_device(first_1: jax.Array, x_ND: Any, chosen_NA: Any, gates_NA: Any, weights: Weights) -> jax.Array:
+        own_NA, own = chosen_NA - first_1, len(weights[0])
+        return kernel(x_ND, jnp.where((own_NA >= 0) & (own_NA < own), own_NA, own), gates_NA, weights, count)[None]
+
+    firsts = jnp.arange(0, count, count // mesh.shape.get("expert", 1))
+    rows, into, out = PartitionSpec("fsdp"), partition("experts", None, "hidden"), partition("experts", "hidden")
+    specs = (partition("experts"), rows, rows, rows, (into, into, out))
+    parts = PartitionSpec(("expert", "tensor"), "fsdp")
+    run = (
+        on_one_device if mesh.empty else jax.shard_map(on_one_device, in_specs=specs, out_specs=parts, check_vma=False)
+    )
+    return run(firsts, x_ND, chosen_NA, gates_NA, weights).sum(axis=0).astype(x_ND.dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiled:
     """Sorts the choices by expert, cuts each expert's into tiles, and loops over the tiles that there are.
 
     So the work follows the tokens and not the experts, and the backward pass keeps nothing but the inputs.
-    On a mesh, devices that differ in their experts see the same tokens, and each works on its own experts' tiles.
     """
-    # A tile balances the half that each expert leaves empty against the fetching of weights for every one.
-    mesh = jax.sharding.get_abstract_mesh()
-    choices_an_expert = chosen_NA.size / len(weights[0]) / mesh.shape.get("fsdp", 1)
-    best = min(math.sqrt(2 * choices_an_expert * tiling.fetch), 2 * choices_an_expert)
-    tile = 2 ** max(0, round(math.log2(best)))
 
-    def on_one_device(first_1: jax.Array, x_ND: Any, chosen_NA: Any, gates_NA: Any, weights: Weights) -> jax.Array:
-        tiles = _cut(chosen_NA - first_1, len(weights[0]), tile, min(tiling.lanes, chosen_NA.size))
-        return _mix(x_ND, gates_NA, weights, tiles)[None]
+    lanes: int  # tiles in one batched product
+    fetch: int  # fetching an expert's weights takes about as long as putting this many tokens through it
 
-    firsts = jnp.arange(0, len(weights[0]), len(weights[0]) // mesh.shape.get("expert", 1))
-    if mesh.empty:
-        return on_one_device(firsts, x_ND, chosen_NA, gates_NA, weights)[0].astype(x_ND.dtype)
-    rows, into, out = PartitionSpec("fsdp"), partition("experts", None, "hidden"), partition("experts", "hidden")
-    parts_PND = jax.shard_map(
-        on_one_device,
-        in_specs=(partition("experts"), rows, rows, rows, (into, into, out)),
-        out_specs=PartitionSpec(("expert", "tensor"), "fsdp"),
-        check_vma=False,
-    )(firsts, x_ND, chosen_NA, gates_NA, weights)
-    return parts_PND.sum(axis=0).astype(x_ND.dtype)
+    def __call__(self, x_ND: jax.Array, chosen_NA: jax.Array, gates_NA: jax.Array, weights: Weights, count: int) -> Any:
+        # A tile balances the half that each expert leaves empty against the fetching of weights for every one.
+        each = chosen_NA.size / count
+        tile = 2 ** max(0, round(math.log2(min(math.sqrt(2 * each * self.fetch), 2 * each))))
+        tiles = _cut(chosen_NA.ravel(), len(weights[0]), tile, min(self.lanes, chosen_NA.size))
+        return _mix(x_ND, gates_NA, weights, tiles)
 
 
 class _Tiles(NamedTuple):
@@ -75,10 +83,8 @@ class _Tiles(NamedTuple):
     choices_ILC: jax.Array  # places in the flattened [N, A]; past its end where a tile is not full
 
 
-def _cut(chosen_NA: jax.Array, count: int, tile: int, lanes: int) -> _Tiles:
-    """Choices outside 0 to `count` belong to other devices."""
-    total = chosen_NA.size
-    chosen_M = jnp.where((chosen_NA >= 0) & (chosen_NA < count), chosen_NA, count).ravel()
+def _cut(chosen_M: jax.Array, count: int, tile: int, lanes: int) -> _Tiles:
+    total = len(chosen_M)
     order_M, sizes_E = jnp.argsort(chosen_M), jnp.bincount(chosen_M, length=count)
     tiles_E = -(-sizes_E // tile)
     ends_E, last_tiles_E = jnp.cumsum(sizes_E), jnp.cumsum(tiles_E)

@@ -28,7 +28,7 @@ class Attention(Layer):
             visible_BTS = causal_mask(context.positions_BT if cached else jnp.arange(T)[None], S, window)
             if not cached and context.segments_BT is not None:
                 visible_BTS &= context.segments_BT[:, :, None] == context.segments_BT[:, None, :]
-            drop = functools.partial(dropout, rate=rate, context=context, place=self.path)
+            drop = functools.partial(dropout, rate=rate, context=context, place="attention")
             out_BKGTH = attend(q_BKGTH, k_BKSH, v_BKSH, scale, visible_BTS, drop, self.show)
         return jnp.moveaxis(out_BKGTH, 3, 1).reshape(B, T, K * G, -1)
 

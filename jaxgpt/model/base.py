@@ -23,6 +23,12 @@ class Context(NamedTuple):
     segments_BT: jax.Array | None
     dropout_keys_B: jax.Array | None  # None turns dropout off
 
+    def in_block(self, number: Any) -> "Context":
+        """Blocks draw their own masks by their numbers, whether they are scanned or not."""
+        if self.dropout_keys_B is None:
+            return self
+        return self._replace(dropout_keys_B=jax.vmap(jax.random.fold_in, (0, None))(self.dropout_keys_B, number))
+
 
 def make_context(tokens_BT: jax.Array, positions_BT: Any, segments_BT: Any, dropout_keys_B: Any) -> Context:
     if positions_BT is None:
@@ -85,10 +91,10 @@ def write_slots(cache: Tree | None, new: Tree, positions_BT: jax.Array) -> Tree:
     return jax.tree.map(lambda slots, entries: write_row(slots, entries, positions_BT), cache, new)
 
 
-def dropout(x: jax.Array, rate: float, context: Context, place: tuple[str, ...]) -> jax.Array:
-    """A row's mask depends on its own key and the place in the model, so not on how rows are grouped."""
+def dropout(x: jax.Array, rate: float, context: Context, place: str) -> jax.Array:
+    """A row's mask depends on its own key and the place in the block, so not on how rows are grouped."""
     if rate == 0 or context.dropout_keys_B is None:
         return x
-    salt = zlib.crc32("/".join(place).encode())
+    salt = zlib.crc32(place.encode())
     keep = jax.vmap(lambda key: jax.random.bernoulli(jax.random.fold_in(key, salt), 1 - rate, x.shape[1:]))
     return jnp.where(keep(context.dropout_keys_B), x / (1 - rate), 0)

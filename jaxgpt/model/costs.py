@@ -24,16 +24,22 @@ class Outline:
 
     def __init__(self, model: Network) -> None:
         self.model, self._copies = model, collections.Counter[str]()
+        self._like: dict[str, str] = {}
         if isinstance(model, Transformer):
             config, firsts = model.config.resolved(), dict[Any, int]()
             last = config.layers - 1
             like = [i if i in (0, last) else firsts.setdefault(config.at_layer(i), i) for i in range(last + 1)]
-            self._copies.update(f"block_{i}" for i in like)
+            self._like = {f"block_{i}": f"block_{first}" for i, first in enumerate(like)}
+            self._copies.update(self._like.values())
             self.model = model.clone(only=tuple(sorted(set(like))))
 
     @functools.cached_property
     def specs(self) -> Tree:
         return declared_weights(self.model)
+
+    @property
+    def whole_specs(self) -> Tree:
+        return self.specs | {name: self.specs[first] for name, first in self._like.items()}
 
     def copies(self, names: Iterable[Any]) -> int:
         """For how many of the whole model's this path stands."""

@@ -45,7 +45,7 @@ class Experts(Layer):
         )
         x_ND, chosen_NA, gates_NA = (array.reshape(B * T, -1) for array in (x_BTD, routing.chosen_BTA, gates_BTA))
         if self.kernels.experts:
-            y_ND = kernels.tiled(x_ND, chosen_NA, gates_NA, weights, self.kernels.experts)
+            y_ND = kernels.sparse(self.kernels.experts, x_ND, chosen_NA, gates_NA, weights)
         else:
             y_ND = kernels.reference(x_ND, chosen_NA, gates_NA, weights)
         y_BTD = self.show("sum of the chosen experts", shard(y_ND.reshape(B, T, D), "rows"))

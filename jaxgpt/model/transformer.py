@@ -4,6 +4,7 @@ Axes: B rows, T queries, S key slots, D width, K key heads, G queries per key he
 E experts, A active experts, R latent, V vocabulary, N heads, or the tokens of all rows.
 """
 
+import operator
 from typing import Any
 
 import flax.linen as nn
@@ -30,7 +31,7 @@ class Block(Module):
         def residual(name: str, branch: Any, x_BTD: jax.Array) -> tuple[jax.Array, Any]:
             norm = layer(config.norm, config, kernels, name=f"{name}_norm")
             y_BTD, extra = branch(x_BTD if config.post_norm else norm(x_BTD))
-            x_BTD += dropout(y_BTD, config.dropout, context, (*self.path, f"after_{name}"))
+            x_BTD += dropout(y_BTD, config.dropout, context, f"after_{name}")
             return self.show(f"stream after {name}", norm(x_BTD) if config.post_norm else x_BTD), extra
 
         attention = layer(config.attention, config, kernels, name="attention")
@@ -85,14 +86,31 @@ class Transformer(Headed):
         config, context = self.config.resolved(), make_context(tokens_BT, positions_BT, segments_BT, dropout_keys_B)
         x_BTD = self.show("token embedding", look_up(self.tokens_VD, tokens_BT, "vocab"))
         x_BTD = layer(config.positions, config, self.kernels, name="positions")(x_BTD, context.positions_BT)
-        x_BTD = dropout(x_BTD.astype(self.kernels.dtype), config.dropout, context, ("embedding",))
-        caches, aux = list(cache or [None] * config.layers), {}
+        x_BTD = dropout(x_BTD.astype(self.kernels.dtype), config.dropout, context, "embedding")
+        caches, aux = list(cache or [None] * config.layers), dict[str, Any]()
         for i in self.only or range(config.layers):
-            block = Block(config.at_layer(i), self.kernels, name=f"block_{i}")
-            x_BTD, caches[i], aux[f"block_{i}"] = block(x_BTD, context, caches[i])
+            if self.has_variable("params", f"stack_{i}"):
+                x_BTD, routings = self._scan(i, x_BTD, context)
+                aux |= {f"block_{i + n}": routing for n, routing in enumerate(routings)}
+            elif f"block_{i}" not in aux:
+                block = Block(config.at_layer(i), self.kernels, name=f"block_{i}")
+                x_BTD, caches[i], aux[f"block_{i}"] = block(x_BTD, context.in_block(i), caches[i])
         if not config.post_norm:
             x_BTD = self.show("final norm", layer(config.norm, config, self.kernels, name="final_norm")(x_BTD))
         return x_BTD, caches, {name: routing for name, routing in aux.items() if routing is not None}
+
+    def _scan(self, first: int, x_BTD: jax.Array, context: Context) -> tuple[jax.Array, list[Routing | None]]:
+        """Through the blocks of a stack, with no cache. See `stacks`."""
+        block = Block(self.config.resolved().at_layer(first), self.kernels, parent=None)
+        stack = self.get_variable("params", f"stack_{first}")
+        count = len(jax.tree.leaves(stack)[0])
+
+        def one_block(x_BTD: jax.Array, inputs: tuple[Tree, jax.Array]) -> tuple[jax.Array, Routing | None]:
+            return block.apply({"params": inputs[0]}, x_BTD, context.in_block(inputs[1]), None)[::2]
+
+        body = jax.checkpoint(one_block, prevent_cse=False) if self.kernels.recompute else one_block
+        x_BTD, routings = jax.lax.scan(body, x_BTD, (stack, first + jnp.arange(count)))
+        return x_BTD, [jax.tree.map(operator.itemgetter(n), routings) for n in range(count)]
 
     def look_ahead(
         self, head: int, hidden_BTD: jax.Array, next_BT: jax.Array, context: Context, cache: Tree | None = None
@@ -112,7 +130,9 @@ class Transformer(Headed):
         context = make_context(tokens_BT, None, None, dropout_keys_B)
         for head in range(self.config.mtp_heads):
             tokens_BT, targets_BT = _shifted(tokens_BT, 0), _shifted(targets_BT, -1)
-            hidden_BTD, _, routing = self.look_ahead(head, hidden_BTD, tokens_BT, context)
+            hidden_BTD, _, routing = self.look_ahead(
+                head, hidden_BTD, tokens_BT, context.in_block(self.config.layers + head)
+            )
             figures[f"mtp_loss/{head}"] = loss = self.mean_loss(hidden_BTD, targets_BT)
             total += self.config.mtp_weight / self.config.mtp_heads * loss.total
             routed |= {} if routing is None else {f"mtp_{head}/block": (routing, targets_BT >= 0)}

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgpt.kernels import Kernels
 from jaxgpt.sharding import Layout, Spec, Tree, resize
 
 
@@ -31,6 +32,7 @@ def normal(std: float) -> Callable[..., jax.Array]:
 def declared_weights(model: nn.Module) -> Tree:
     """The tree of the model's Specs, found by tracing it. Nothing is allocated."""
     specs: dict[str, Any] = {}
+    model = model.clone(kernels=Kernels())  # no kernel has weights, and fused ones would refuse a single token
     one_token = jax.ShapeDtypeStruct((1, 1), jnp.int32)
     jax.eval_shape(
         lambda ids: specs.update(model.apply({}, ids, ids, method="objective", mutable="specs")[1]["specs"]), one_token

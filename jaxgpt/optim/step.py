@@ -13,9 +13,11 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxgpt.config import Optimizer
 from jaxgpt.data.batches import Batch
 from jaxgpt.errors import UserError, nearest_divisors
-from jaxgpt.model import Network, create_weights, declared_weights
+from jaxgpt.model import Network, create_weights
+from jaxgpt.model.costs import Outline
+from jaxgpt.model.stacks import runs_to_scan, stacked, unstacked
 from jaxgpt.optim.optimizers import update_rule
-from jaxgpt.sharding import BATCH, ROWS, Layout, Spec, Tree, batch_shards, row_shards, shapes_of
+from jaxgpt.sharding import BATCH, ROWS, Layout, Spec, Tree, batch_shards, for_products, row_shards, shapes_of
 
 
 class State(NamedTuple):
@@ -45,7 +47,7 @@ class Learner:
     @functools.cached_property
     def specs(self) -> State:
         """A Spec for every array of the state. A moment lies as its weight does; the rest is on every device."""
-        weights = declared_weights(self.model)
+        weights = Outline(self.model).whole_specs
         by_path = dict(jax.tree.leaves_with_path(weights))
 
         def spec_of(path: tuple, array: jax.ShapeDtypeStruct) -> Spec:
@@ -81,6 +83,7 @@ class Learner:
     def gradients(self, weights: Tree, batch: Batch, key_data: jax.Array, micro_batch: int) -> tuple[dict, Tree]:
         """The model's figures, and the gradient of its mean objective, whatever the mesh and the micro-batch."""
         targets = jnp.maximum(jnp.sum(batch.targets_BT >= 0), 1)
+        weights, specs = self.working_copy(weights)
         keys_B = jax.random.split(jax.random.wrap_key_data(key_data, impl="threefry2x32"), len(batch.tokens_BT))
 
         @functools.partial(jax.grad, has_aux=True)
@@ -93,18 +96,30 @@ class Learner:
                 grads, figures = one_pass(weights, rows)
                 return jax.lax.with_sharding_constraint(optax.tree.add(total, grads), partitions), figures
 
-            grads, figures = jax.lax.scan(add, optax.tree.zeros_like(weights), passes)
+            grads, figures = jax.lax.scan(add, optax.tree.zeros_like(weights, jnp.float32), passes)
             return grads, jax.tree.map(lambda array: array.sum(axis=0), figures)
 
         # Each replica adds up its own passes, so gradients cross the `data` axis once an update.
-        partitions = jax.tree.map(lambda sharding: sharding.spec, self.layout.shardings(self.specs.weights))
+        partitions = jax.tree.map(lambda sharding: sharding.spec, self.layout.shardings(specs))
         by_replica = jax.vmap(accumulate, spmd_axis_name="data")(self._grouped((*batch, keys_B), micro_batch))
         grads, figures = jax.tree.map(lambda array: array.sum(axis=0), by_replica)
-        return {name: mean.total / jnp.maximum(mean.weight, 1) for name, mean in figures.items()}, grads
+        figures = {name: mean.total / jnp.maximum(mean.weight, 1) for name, mean in figures.items()}
+        return figures, unstacked(grads, runs_to_scan(self.model))
+
+    def working_copy(self, weights: Tree) -> tuple[Tree, Tree]:
+        """The weights and their Specs, with the blocks to be scanned in stacks, already in the type of the products."""
+        runs = runs_to_scan(self.model)
+        specs = stacked(self.specs.weights, runs, lambda *specs: specs[0].stacked(len(specs)))
+        weights = stacked(weights, runs, lambda *arrays: jnp.stack(arrays))
+        for name in runs:
+            cast = for_products(specs[name], self.model.kernels.dtype)
+            weights[name] = jax.tree.map(lambda array, spec: array.astype(spec.dtype), weights[name], cast)
+        return weights, specs
 
     def score(self, weights: Tree, batch: Batch) -> jax.Array:
         """The summed loss of a batch that fits in one pass, with no dropout."""
         with jax.sharding.use_abstract_mesh(self.layout.mesh.abstract_mesh):
+            weights, _ = self.working_copy(weights)
             rows = self._grouped(batch, len(batch.tokens_BT) // batch_shards(self.layout.mesh))
             rows = jax.tree.map(lambda array: array[:, 0], rows)
             return jax.vmap(functools.partial(summed_loss, self.model, weights), spmd_axis_name="data")(rows).sum()
@@ -129,7 +144,8 @@ class Learner:
 
     def compile_score(self, batch: int, length: int) -> jax.stages.Compiled:
         weights = jax.tree.map(self.layout.placed, self.specs.weights)
-        lowered = jax.jit(self.score).lower(weights, self._batch_shapes(batch, length))
+        everywhere = NamedSharding(self.layout.mesh, PartitionSpec())
+        lowered = jax.jit(self.score, out_shardings=everywhere).lower(weights, self._batch_shapes(batch, length))
         return lowered.compile(dict(self.model.kernels.compiler_options))
 
     @property

@@ -18,10 +18,11 @@ from jax.sharding import AbstractMesh
 from jaxgpt.kernels import Kernels
 from jaxgpt.kernels.attention import CAUSAL
 from jaxgpt.model.costs import Outline
-from jaxgpt.sharding import MESH_AXIS, Spec, abstract_mesh, shapes_of
+from jaxgpt.model.stacks import runs_to_scan, stacked
+from jaxgpt.sharding import MESH_AXIS, Spec, abstract_mesh, for_products, shapes_of
 
 _VIEWS = {"reshape", "squeeze", "sharding_constraint", "stop_gradient", "copy", "pvary"}
-_PRODUCTS = {"dot_general", "ffi_call"}
+_PRODUCTS = {"dot_general", "ffi_call", "pallas_call"}
 _STORED = ("reduce_", "arg", "cum", "scatter", "sort", "random_bits", "threefry", "dynamic_update")
 _STORED_ON_CPU = ("exp", "logistic", "tanh", "gather")  # its compiler does not compute these twice
 
@@ -42,10 +43,16 @@ class _Array:
 
 
 class Pass:
-    def __init__(self, outline: Outline, rows: int, length: int, platform: str) -> None:
+    def __init__(self, outline: Outline, rows: int, recompute: bool, length: int, platform: str) -> None:
         self._on_cpu = platform == "cpu"
-        self._outline, self._arrays, self._counted = outline, list[_Array](), list[bool]()
+        self._arrays, self._counted = list[_Array](), list[bool]()
         model, specs = outline.model, outline.specs
+        model = model.clone(kernels=dataclasses.replace(model.kernels, recompute=recompute))
+        self._copies = outline.copies
+        if runs := runs_to_scan(model):  # then the whole model traces as fast as its outline
+            specs = stacked(outline.whole_specs, runs, lambda *specs: specs[0].stacked(len(specs)))
+            specs |= {name: for_products(specs[name], model.kernels.dtype) for name in runs}
+            model, self._copies = model.clone(only=None), lambda names: 1
 
         def loss(weights: Any, ids_BT: jax.Array, keys_B: jax.Array) -> jax.Array:
             return model.apply({"params": weights}, ids_BT, ids_BT, keys_B, method="objective")[0]
@@ -57,8 +64,10 @@ class Pass:
         given = [_Array(0, 1, [], spec, born=0) for spec in [*jax.tree.leaves(specs), None, None]]
         self._gradients = self._walk(jaxpr, given, "")
         for (path, spec), gradient in zip(jax.tree.leaves_with_path(specs), self._gradients, strict=True):
-            gradient.weight, gradient.copies = spec, outline.copies(path)
+            gradient.weight, gradient.copies = spec, self._copies(path)
             self._read([self._store(gradient)])
+            if path[0].key in runs:  # the stack is a copy, held throughout
+                self._read([self._store(_Array(gradient.size, 1, [], spec, from_start=True))])
 
     def peak(self, mesh: AbstractMesh, *, accumulates: bool) -> int:
         """Bytes on a device, beside the state. Gradients are kept to the end, or added to totals that always exist."""
@@ -72,7 +81,8 @@ class Pass:
             changes[[0 if array.from_start else array.born + in_place, dies + 1]] += (
                 array.copies * size * np.array([1, -1])
             )
-            changes[0] += array.copies * size * (array in kept and accumulates)
+            if accumulates and array.weight and array in kept:
+                changes[0] += array.copies * size * 4 / np.dtype(array.weight.dtype).itemsize
         return round(changes.cumsum()[:-1][[*self._counted, True]].max())
 
     def _walk(self, jaxpr: Any, given: Sequence[_Array], scope: str) -> list[_Array]:
@@ -89,7 +99,7 @@ class Pass:
 
     def _run(self, equation: Any, inputs: list[_Array], place: str) -> list[_Array]:
         name, bodies = equation.primitive.name, list(core.jaxprs_in_params(equation.params))
-        copies = self._outline.copies(place.replace(")", "/").replace("(", "/").split("/"))
+        copies = self._copies(place.replace(")", "/").replace("(", "/").split("/"))
         self._counted.append(copies == 1)
         if name == "sharding_constraint":
             by_tensor = "tensor" in equation.params["sharding"].spec
@@ -97,14 +107,8 @@ class Pass:
                 array.by_tensor = by_tensor if array.size == inputs[0].size else array.by_tensor
         if name in _VIEWS:
             return inputs[:1]
-        if bodies and not name.startswith(_STORED):
-            body = max(bodies, key=lambda body: len(body.eqns))
-            if name in ("while", "scan") or name.startswith("remat"):
-                self._read(map(self._store, inputs))
-            results = self._walk(body, inputs[len(inputs) - len(body.invars) :], place)
-            if name in ("while", "scan"):
-                self._read([*inputs, *map(self._store, results)])
-            return results
+        if bodies and name not in _PRODUCTS and not name.startswith(_STORED):
+            return self._call(equation, max(bodies, key=lambda body: len(body.eqns)), inputs, place)
 
         # A CPU's compiler keeps what a checkpoint would compute again, does early what it can,
         # and reduces only what is stored.
@@ -116,14 +120,33 @@ class Pass:
         sources = list(dict.fromkeys(itertools.chain.from_iterable(array.stored() for array in inputs)))
         results = []
         for variable in equation.outvars:
-            size = math.prod(variable.aval.shape) * variable.aval.dtype.itemsize
-            array = _Array(size, copies if is_kept or "transpose(" not in place else 1, sources, from_start=is_kept)
+            array = _Array(
+                _size(variable), copies if is_kept or "transpose(" not in place else 1, sources, from_start=is_kept
+            )
             array.weight = inputs[0].weight if len(inputs) == 1 else None
             array.by_tensor = not meets_weight and any(source.by_tensor for source in inputs)
             results.append(self._store(array) if is_stored else array)
             array.inputs = [] if name in _PRODUCTS else sources  # a product never writes over its inputs
         self._read(inputs if name in _PRODUCTS else [])
         return results
+
+    def _call(self, equation: Any, body: Any, inputs: list[_Array], place: str) -> list[_Array]:
+        is_loop = equation.primitive.name in ("while", "scan")
+        if is_loop or equation.primitive.name.startswith("remat"):
+            self._read(map(self._store, inputs))
+        given = inputs[len(inputs) - len(body.invars) :]
+        if equation.primitive.name != "scan":
+            results = self._walk(body, given, place)
+            self._read([*inputs, *map(self._store, results)] if is_loop else [])
+            return results
+        # What a scan gives exists, whole, from its start. Its body sees slices.
+        wholes = [self._store(_Array(_size(variable), 1, [])) for variable in equation.outvars]
+        slices = [dataclasses.replace(array, size=_size(v)) for array, v in zip(given, body.invars, strict=True)]
+        for whole, part in zip(wholes, self._walk(body, slices, place), strict=True):
+            whole.by_tensor = part.by_tensor
+            self._read([part, whole])
+        self._read(inputs)
+        return wholes
 
     def _store(self, array: _Array) -> _Array:
         if array.born is None:
@@ -138,13 +161,17 @@ class Pass:
                 source.dies = len(self._counted) - 1
 
 
+def _size(variable: Any) -> int:
+    return math.prod(variable.aval.shape) * variable.aval.dtype.itemsize
+
+
 def _opaque(results: Any, *inputs: jax.Array) -> Any:
     return jax.ffi.ffi_call("outline", results)(*inputs)
 
 
 @jax.custom_vjp
 def _flash(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-    """What cuDNN reads, writes and keeps. Its own call cannot be traced where CUDA is not installed."""
+    """What flash attention reads, writes and keeps. cuDNN's own call cannot be traced where CUDA is not installed."""
     return _opaque(jax.ShapeDtypeStruct((*q.shape[:-1], v.shape[-1]), q.dtype), q, k, v)
 
 
@@ -156,4 +183,4 @@ CAUSAL["outline"] = lambda q_BKGTH, k_BKSH, v_BKSH, scale, window: _flash(q_BKGT
 
 
 def traceable(kernels: Kernels) -> Kernels:
-    return dataclasses.replace(kernels, attention="outline") if kernels.attention == "cudnn" else kernels
+    return dataclasses.replace(kernels, attention="outline") if kernels.attention in ("cudnn", "splash") else kernels

@@ -13,13 +13,13 @@ from jaxgpt.config import Config, Mesh, Ngram, Transformer
 from jaxgpt.errors import UserError, divisors
 from jaxgpt.hardware import ROOM, Chip, micro_batches, named_devices
 from jaxgpt.kernels import choose_kernels
-from jaxgpt.loading import described, for_inference
+from jaxgpt.loading import described
 from jaxgpt.model import count_parameters, network
 from jaxgpt.model.costs import Outline
 from jaxgpt.model.ngram import fitting_bytes
 from jaxgpt.optim.step import Learner, check_batch
 from jaxgpt.plan.memory import Pass, traceable
-from jaxgpt.sharding import Layout, Tree, abstract_mesh, batch_shards, mesh_shape
+from jaxgpt.sharding import Layout, Tree, abstract_mesh, batch_shards, for_products, mesh_shape
 
 MOST_TENSOR = 8  # tensor parallelism needs the fast links within one host
 MOST_DEVICES = 2**16
@@ -35,6 +35,7 @@ class Fit:
     state: int  # bytes on each device, of weights and moments
     work: int  # of gradients and activations
     fits: bool
+    recompute: bool
 
 
 def plan(
@@ -77,6 +78,7 @@ def plan(
         "mesh": dict(fit.mesh.shape),
         "batch": fit.batch,
         "micro_batch": fit.micro_batch,
+        "recompute": fit.recompute,
         "state_bytes_per_device": fit.state,
         "bytes_per_device": fit.state + fit.work,
         "fits": fit.fits,
@@ -126,9 +128,10 @@ class Planner:
     def training(self, count: int) -> Fit:
         """The config's own mesh, if it has one. If not, the one with the smallest replica, which talks the least."""
         tries, refusal = [], None
-        for mesh in self._meshes(count):
+        first = self.config.train.micro_batch or 1
+        for recompute, mesh in itertools.product([False, True][: 1 + (first == 1)], self._meshes(count)):
             try:
-                tries.append(self._on(mesh, 1 if self.config.train.micro_batch is None else None))
+                tries.append(self._on(mesh, first, recompute))
             except UserError as error:
                 refusal = refusal or error
             if tries and tries[-1].fits:
@@ -139,11 +142,11 @@ class Planner:
         if not best.fits or self.config.train.micro_batch:
             return best
         sizes = micro_batches(best.batch // batch_shards(best.mesh), self.length, self.chip.platform)
-        return next(fit for size in reversed(sizes) if (fit := self._on(best.mesh, size)).fits)
+        return next(fit for size in reversed(sizes) if (fit := self._on(best.mesh, size, best.recompute)).fits)
 
     def decoding(self, rows: int, cache_bytes_per_token: int) -> dict[str, Any]:
         """Weights in the products' type, a full cache and the logits, on the fewest devices that hold them."""
-        specs, fits = for_inference(self.outline.specs, self.outline.model.kernels.dtype), []
+        specs, fits = for_products(self.outline.specs, self.outline.model.kernels.dtype), []
         for mesh in (m for n in range(11) for m in _replicas(2**n, 1, by_tensor=True)):
             try:
                 weights = self._bytes(specs, mesh)
@@ -169,13 +172,13 @@ class Planner:
         else:
             yield from (mesh for size in divisors(count) for mesh in _replicas(size, count // size, by_tensor=False))
 
-    def _on(self, mesh: AbstractMesh, micro_batch: int | None) -> Fit:
-        shards, micro_batch = batch_shards(mesh), micro_batch or self.config.train.micro_batch or 1
+    def _on(self, mesh: AbstractMesh, micro_batch: int, recompute: bool) -> Fit:
+        shards = batch_shards(mesh)
         batch = self.batch or max(1, round(self.config.train.batch_tokens / self.length / shards)) * shards
         state = self._bytes(self._state, mesh)
         check_batch(batch, micro_batch, shards)
-        work = self._pass(micro_batch).peak(mesh, accumulates=batch > shards * micro_batch)
-        return Fit(mesh, batch, micro_batch, state, work, state + work <= self.room)
+        work = self._pass(micro_batch, recompute).peak(mesh, accumulates=batch > shards * micro_batch)
+        return Fit(mesh, batch, micro_batch, state, work, state + work <= self.room, recompute)
 
     @functools.cached_property
     def _state(self) -> Tree:

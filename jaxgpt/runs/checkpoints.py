@@ -1,27 +1,48 @@
-"""Checkpoints through orbax: `checkpoints/STEP/` holds the weights and the optimizer's state, unpadded."""
+"""Checkpoints through orbax: `checkpoints/STEP/` holds the weights and the optimizer's state, unpadded.
 
+While one is written or deleted, a file `STEP.partial` stands beside it, and it does not count. Object stores cannot
+rename a folder, so this is what makes both steps safe from a kill.
+"""
+
+import concurrent.futures
 import contextlib
-import dataclasses
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
+from etils import epath
 from orbax.checkpoint import v1 as ocp
 
+from jaxgpt import hosts
+from jaxgpt.console import log
 from jaxgpt.errors import UserError, summary
+from jaxgpt.remote import is_remote
+from jaxgpt.runs import checksums
 from jaxgpt.runs.folder import CHECKPOINTS
 from jaxgpt.runs.metrics import best_step, read_metrics, series
 from jaxgpt.sharding import Layout, Tree
 
+PARTIAL, DAMAGED = ".partial", ".damaged"
+
+
+def _path(folder: Path, name: str | int = "") -> epath.Path:
+    return epath.Path(folder if is_remote(folder) else Path(folder).absolute()) / CHECKPOINTS / str(name)
+
+
+def _names(folder: Path) -> set[str]:
+    return {path.name for path in _path(folder).iterdir()} if _path(folder).exists() else set()
+
 
 def saved_steps(folder: Path) -> list[int]:
-    """The steps with a whole checkpoint. orbax writes each under another name, and renames it last."""
-    return sorted(int(path.name) for path in (folder / CHECKPOINTS).glob("*") if path.name.isdecimal())
+    """The steps whose checkpoints were finished, and have not been found damaged."""
+    names = _names(folder)
+    return sorted(int(n) for n in names if n.isdecimal() and not {n + PARTIAL, n + DAMAGED} & names)
 
 
 def choose_step(folder: Path, choice: str | int) -> int:
-    """The step that `latest`, `best` or a number stands for."""
+    """The step that `latest`, `best` or a number stands for. Its checkpoint is read through, and must be whole."""
     steps = saved_steps(folder)
     if not steps:
         raise UserError(f"{folder} has no checkpoint yet. Let its training reach a save, or stop it with Ctrl-C.")
@@ -32,55 +53,99 @@ def choose_step(folder: Path, choice: str | int) -> int:
             raise UserError(f"No checkpoint of {folder} has a validation loss, so none is the best. Choose latest.")
     if (step := known.get(str(choice))) is None:
         raise UserError(f"{folder} has no checkpoint {choice}. Choose latest, best or one of {steps}.")
+    if fault := checksums.damage(_path(folder, step)):
+        whole = [other for other in steps if other != step and not checksums.damage(_path(folder, other))]
+        way_out = f"Those of steps {whole} are whole; choose one with --checkpoint." if whole else "No other is whole."
+        raise UserError(f"The checkpoint of step {step} in {folder} is damaged: {fault}.\n{way_out}")
     return step
+
+
+def step_to_resume(folder: Path) -> int:
+    """That of the latest whole checkpoint, or 0 if none was saved. Later ones are marked, and saved over in time."""
+    faults: dict[int, str] = {}
+    for step in reversed(saved_steps(folder)):
+        if not (fault := checksums.damage(_path(folder, step))):
+            for damaged, what in faults.items():
+                log(f"The checkpoint of step {damaged} is damaged: {what}. Falling back to step {step}.", "yellow")
+                _path(folder, f"{damaged}{DAMAGED}").write_text(what)
+            return step
+        faults[step] = fault
+    if faults:
+        raise UserError(
+            f"Every checkpoint in {folder} is damaged; in that of step {max(faults)}, {faults[max(faults)]}.\n"
+            "Copy the folder again, or start anew in another --workdir."
+        )
+    return 0
 
 
 def restore(folder: Path, step: int, specs: dict[str, Tree], layout: Layout) -> dict[str, Tree]:
     """Reads the named parts of a checkpoint straight into their shards, whatever mesh wrote them."""
-    path = (folder / CHECKPOINTS / str(step)).absolute()
     try:
-        arrays = ocp.load_checkpointables(path, jax.tree.map(layout.stored, specs))
+        arrays = ocp.load_checkpointables(_path(folder, step), jax.tree.map(layout.stored, specs))
     except Exception as error:  # orbax and tensorstore raise many kinds
         raise UserError(
-            f"The checkpoint {path} cannot be read: {summary(error)}\n"
-            f"If it is damaged, move it away, and the one before it is used."
+            f"The checkpoint {_path(folder, step)} cannot be read: {summary(error)}\n"
+            "It must belong with the config.json beside it."
         ) from error
     return layout.to_placed(arrays, specs)
-
-
-@dataclasses.dataclass
-class _Best:
-    """An orbax policy that keeps the checkpoint with the lowest validation loss."""
-
-    val_losses: dict[int, float]
-
-    def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
-        steps = [checkpoint.step for checkpoint in checkpoints]
-        return [step == best_step(self.val_losses, steps) for step in steps]
 
 
 class Saver:
     """Saves in the background, and keeps the latest `keep` checkpoints and the best by the live `val_losses`."""
 
     def __init__(self, folder: Path, layout: Layout, keep: int, val_losses: dict[int, float]) -> None:
-        self._folder, self._layout = folder, layout
-        policies = ocp.training.preservation_policies
-        self._checkpointer = ocp.training.Checkpointer(
-            (folder / CHECKPOINTS).absolute(),
-            preservation_policy=policies.AnyPreservationPolicy([policies.LatestN(keep), _Best(val_losses)]),
-            cleanup_tmp_directories=True,
-        )
+        self._folder, self._layout, self._keep, self._val_losses = folder, layout, keep, val_losses
+        self._thread = concurrent.futures.ThreadPoolExecutor(1)
+        self._writing: concurrent.futures.Future | None = None
+        hosts.on_first(self._clear_partial)
 
     def save(self, step: int, arrays: dict[str, Tree], specs: dict[str, Tree]) -> None:
-        """Returns once the arrays are copied off the devices. An earlier save's failure is raised here."""
+        """Returns once the arrays are copied off the devices. It waits for the save before."""
+        self.check(wait=True)
         with self._reported():
-            # Forced, or orbax would skip this save while the one before is still being written.
-            self._checkpointer.save_checkpointables_async(step, self._layout.to_stored(arrays, specs), force=True)
+            if hosts.is_first():
+                _path(self._folder).mkdir(parents=True, exist_ok=True)
+                self._begin(step)
+            response = ocp.save_checkpointables_async(_path(self._folder, step), self._layout.to_stored(arrays, specs))
+        self._writing = self._thread.submit(self._finish, step, response, dict(self._val_losses))
+
+    def check(self, wait: bool = False) -> None:
+        """Raises the failure of the save in the background, if it has failed."""
+        if self._writing and (wait or self._writing.done()):
+            writing, self._writing = self._writing, None
+            with self._reported():
+                writing.result()
 
     def close(self) -> None:
-        """Waits for the last save."""
-        with self._reported():
-            self._checkpointer.close()
+        with self._thread:
+            self.check(wait=True)
+
+    def _begin(self, step: int) -> None:
+        """From here on the step has no checkpoint."""
+        _path(self._folder, f"{step}{PARTIAL}").write_text("")
+        _path(self._folder, f"{step}{DAMAGED}").unlink(missing_ok=True)
+        for name in _names(self._folder) - {f"{step}{PARTIAL}"}:
+            if name == str(step) or name.startswith(f"{step}.orbax"):  # the latter is orbax's draft
+                _path(self._folder, name).rmtree()
+
+    def _finish(self, step: int, response: Any, val_losses: dict[int, float]) -> None:
+        response.result()
+        if hosts.is_first():
+            checksums.write(_path(self._folder, step))
+            _flush(_path(self._folder, step))
+            _path(self._folder, f"{step}{PARTIAL}").unlink()
+            steps = saved_steps(self._folder)
+            for old in set(steps[: -self._keep]) - {best_step(val_losses, steps)}:
+                self._delete(old)
+
+    def _delete(self, step: int) -> None:
+        self._begin(step)
+        _path(self._folder, f"{step}{PARTIAL}").unlink()
+
+    def _clear_partial(self) -> None:
+        for name in _names(self._folder):
+            if name.endswith(PARTIAL) and name.removesuffix(PARTIAL).isdecimal():
+                self._delete(int(name.removesuffix(PARTIAL)))
 
     @contextlib.contextmanager
     def _reported(self) -> Iterator[None]:
@@ -91,3 +156,11 @@ class Saver:
                 f"A checkpoint could not be written to {self._folder}: {summary(error)}\n"
                 f"Those of steps {saved_steps(self._folder)} are whole. Mend the cause, then run the same command."
             ) from error
+
+
+def _flush(checkpoint: epath.Path) -> None:
+    """An older checkpoint is deleted next, so this one must outlive a loss of power."""
+    if not is_remote(checkpoint):
+        for file in Path(checkpoint).rglob("*"):
+            os.fsync(descriptor := os.open(file, os.O_RDONLY))
+            os.close(descriptor)

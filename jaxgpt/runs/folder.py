@@ -14,6 +14,7 @@ from jaxgpt.config import Config, from_dict, to_dict
 from jaxgpt.config.codec import flatten
 from jaxgpt.errors import UserError
 from jaxgpt.files import write_whole
+from jaxgpt.remote import is_remote, leased
 
 FORMAT_VERSION = 1
 CONFIG, CHECKPOINTS, METRICS, PLOT = "config.json", "checkpoints", "metrics.jsonl", "loss.png"
@@ -21,7 +22,7 @@ CONFIG, CHECKPOINTS, METRICS, PLOT = "config.json", "checkpoints", "metrics.json
 # None of these changes what an update computes, apart from the schedule's length.
 _MAY_CHANGE = {
     "mesh.data", "mesh.fsdp", "mesh.expert", "mesh.tensor", "train.micro_batch", "train.steps", "train.epochs",
-    "train.log_every", "train.eval_every", "train.save_every",
+    "train.log_every", "train.eval_every", "train.save_every", "train.save_minutes",
 }  # fmt: skip
 _FROM_THE_DATA = {"data.source", "data.val_source", "model.sizes"}  # compared by its content, so the files may move
 
@@ -54,12 +55,13 @@ def earlier_record(folder: Path) -> Record | None:
     """The record of the run that `folder` holds, or None if a new run may start there."""
     if (folder / CONFIG).exists():
         record = read_record(folder)
-        if (folder / METRICS).exists() and not (folder / CHECKPOINTS).is_dir():
+        if not is_remote(folder) and (folder / METRICS).exists() and not (folder / CHECKPOINTS).is_dir():
             raise UserError(f"{folder} has lost its {CHECKPOINTS} folder. Put it back, or choose another --workdir.")
         return record
-    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-    if not existing.is_dir() or not os.access(existing, os.W_OK):
-        raise UserError(f"{existing} is not a folder that you can write to. Choose another --workdir.")
+    if not is_remote(folder):
+        existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+        if not existing.is_dir() or not os.access(existing, os.W_OK):
+            raise UserError(f"{existing} is not a folder that you can write to. Choose another --workdir.")
     for name in (CHECKPOINTS, METRICS, PLOT):
         if (folder / name).exists():
             raise UserError(f"{folder} holds a {name} that no jaxgpt run there made. Choose another --workdir.")
@@ -87,13 +89,14 @@ def _refuse(folder: Path, differences: list[str]) -> None:
 
 @contextlib.contextmanager
 def locked(folder: Path, *, new: bool = False) -> Iterator[None]:
-    """Makes the folder and keeps other processes out. The system frees the lock when its holder dies."""
+    """Makes the folder and keeps other processes out. A lock ends with its holder, however that dies."""
     folder.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = filelock.FileLock(folder / ".lock").acquire(blocking=False)
-    except filelock.Timeout:
-        raise UserError(f"Another process is training in {folder}. Stop it, or choose another --workdir.") from None
-    with lock:
+    with contextlib.ExitStack() as held:
+        try:
+            path = folder / ".lock"
+            held.enter_context(leased(path) if is_remote(folder) else filelock.FileLock(path).acquire(blocking=False))
+        except TimeoutError:
+            raise UserError(f"Another process is training in {folder}. Stop it, or choose another --workdir.") from None
         if new and earlier_record(folder):
             raise UserError(f"Another run has just started in {folder}. Choose another --workdir.")
         yield

@@ -1,16 +1,23 @@
 """`metrics.jsonl`, and the same numbers as TensorBoard events."""
 
+import contextlib
 import json
 import os
+import tempfile
+import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from jaxgpt import hosts
 from jaxgpt.errors import UserError
 from jaxgpt.files import json_text, write_whole
+from jaxgpt.remote import is_remote
 from jaxgpt.runs.folder import METRICS
 
 Line = dict[str, Any]
+
+SYNC_SECONDS = 60
 
 
 def read_metrics(folder: Path) -> list[Line]:
@@ -34,29 +41,49 @@ def best_step(val_losses: dict[int, float], steps: Iterable[int]) -> int | None:
 
 
 class MetricsWriter:
-    """Goes on after `step`. Lines from later steps belong to work that was lost, and are dropped."""
+    """Goes on after `step`. Lines from later steps belong to work that was lost, and are dropped.
+
+    Only the first host writes. Objects cannot be appended to, so for a remote folder it writes to a local one,
+    and copies that over now and then.
+    """
 
     def __init__(self, folder: Path, step: int) -> None:
+        kept = [line for line in read_metrics(folder) if line["step"] <= step]
+        self.val_losses = series(kept, "val_loss")
+        self._resources, self._writes = contextlib.ExitStack(), hosts.is_first()
+        if not self._writes:
+            return
         import tensorboardX  # slow, and only training needs it
 
-        kept = [line for line in read_metrics(folder) if line["step"] <= step]
-        write_whole(folder / METRICS, "".join(json_text(line) + "\n" for line in kept))
-        self.val_losses = series(kept, "val_loss")
-        self._file = open(folder / METRICS, "a", buffering=1, encoding="utf-8")  # noqa: SIM115
+        self._folder = self._local = folder
+        if is_remote(folder):
+            self._local = Path(self._resources.enter_context(tempfile.TemporaryDirectory()))
+        write_whole(self._local / METRICS, "".join(json_text(line) + "\n" for line in kept))
+        self._file = self._resources.enter_context(open(self._local / METRICS, "a", buffering=1, encoding="utf-8"))  # noqa: SIM115
         # An absolute path, since tensorboardX takes what stands before a colon for a cloud's name.
-        self._events = tensorboardX.SummaryWriter(str(folder.absolute()), purge_step=step + 1, flush_secs=10)
+        self._events = tensorboardX.SummaryWriter(str(self._local.absolute()), purge_step=step + 1, flush_secs=10)
+        self._resources.callback(self.sync)
+        self._resources.callback(self._events.close)
+        self._synced = time.monotonic()
 
     def write(self, line: Line) -> None:
-        self._file.write(json_text(line) + "\n")
         self.val_losses |= series([line], "val_loss")
+        if not self._writes:
+            return
+        self._file.write(json_text(line) + "\n")
         for name, value in line.items():
             if name != "step":  # of a list, such as the experts' loads, the largest
                 self._events.add_scalar(name, max(value) if isinstance(value, list) else value, line["step"])
+        if time.monotonic() > self._synced + SYNC_SECONDS:
+            self.sync()
 
     def sync(self) -> None:
         """Called before a save, so that a checkpoint never outlives the lines that lead up to it."""
-        os.fsync(self._file.fileno())
+        if self._writes:
+            os.fsync(self._file.fileno())
+            for file in self._local.iterdir() if self._local is not self._folder else []:
+                (self._folder / file.name).write_bytes(file.read_bytes())
+            self._synced = time.monotonic()
 
     def close(self) -> None:
-        self._events.close()
-        self._file.close()
+        self._resources.close()

@@ -23,4 +23,5 @@ def plot_loss(folder: Path) -> None:
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
     axes.legend(frameon=False)
-    figure.savefig(folder / PLOT, dpi=130)
+    with (folder / PLOT).open("wb") as file:
+        figure.savefig(file, format="png", dpi=130)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import jax
 
+from jaxgpt import hosts
 from jaxgpt.caches import keep_compiled_programs
 from jaxgpt.config import Config, Mesh, Ngram
 from jaxgpt.console import console, gibibytes, log
@@ -18,7 +19,7 @@ from jaxgpt.errors import UserError
 from jaxgpt.hardware import host_memory
 from jaxgpt.model import declared_weights, network, ngram
 from jaxgpt.optim.step import summed_loss
-from jaxgpt.runs.checkpoints import Saver, saved_steps
+from jaxgpt.runs.checkpoints import Saver, step_to_resume
 from jaxgpt.runs.folder import Record, check_same_config, check_same_data, locked, write_record
 from jaxgpt.runs.metrics import MetricsWriter
 from jaxgpt.runs.plot import plot_loss
@@ -32,6 +33,8 @@ PASS = 2**15  # tokens scored at once
 
 
 def count(config: Config, folder: Path) -> Result:
+    if hosts.count() > 1:
+        raise UserError("An n-gram is counted on one host. Run this command on just one.")
     config, length, earlier = settled(config, folder)
     with contextlib.ExitStack() as drafts:
         corpus = open_corpus(config.data, length, drafts)
@@ -43,7 +46,7 @@ def count(config: Config, folder: Path) -> Result:
         assert isinstance(options, Ngram)
         _check_fits(options, len(corpus.train))
     keep_compiled_programs()
-    if saved_steps(folder):
+    if step_to_resume(folder):
         log(f"{folder} is finished: its text is counted.")
     else:
         _count(config, options, corpus, length, folder, new=not earlier)

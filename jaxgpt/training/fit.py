@@ -1,17 +1,22 @@
 """Fits the step to the machine: how many CPU devices, and how many sequences a pass."""
 
+import contextlib
+import dataclasses
 import math
 import os
+from typing import NamedTuple
 
 import jax
 
-from jaxgpt.config import Config, Mesh
-from jaxgpt.console import gibibytes
+from jaxgpt import hosts
+from jaxgpt.config import Config, Mesh, Transformer
+from jaxgpt.console import gibibytes, plural
 from jaxgpt.errors import UserError, divisors
-from jaxgpt.hardware import ROOM, cores, memory_bytes, micro_batches
+from jaxgpt.hardware import ROOM, Chip, cores, memory_bytes, micro_batches
 from jaxgpt.model import count_parameters
 from jaxgpt.optim.step import Learner
-from jaxgpt.sharding import batch_shards
+from jaxgpt.plan.planner import Planner
+from jaxgpt.sharding import batch_shards, mesh_words
 
 NARROW = 256  # the widest model that gains from a CPU device for each core
 MOST_CPU_DEVICES = 8
@@ -23,7 +28,13 @@ def split_cpu(config: Config) -> None:
     It must come before JAX starts, and it yields to any mesh, micro-batch or device count that the user chose.
     """
     counted = jax.config.values["jax_num_cpu_devices"] > 0 or "device_count" in os.environ.get("XLA_FLAGS", "")
-    if counted or config.mesh != Mesh() or config.train.micro_batch or getattr(config.model, "width", 0) > NARROW:
+    if (
+        counted
+        or hosts.count() > 1
+        or config.mesh != Mesh()
+        or config.train.micro_batch
+        or getattr(config.model, "width", 0) > NARROW
+    ):
         return
     most = min(cores(), MOST_CPU_DEVICES)
     jax.config.update("jax_num_cpu_devices", max(n for n in divisors(config.train.batch or 1) if n <= most))
@@ -41,19 +52,27 @@ def check_state_fits(learner: Learner) -> None:
         )
         raise UserError(
             f"{count_parameters(specs.weights):,} weights with their gradients and optimizer state need "
-            f"{_beside_the_room(learner, needed)}\nThe largest array is {name}, {shape}. Make the model or its "
-            "vocabulary smaller, or see what would hold it with `jaxgpt plan`."
+            f"{_beside_the_room(learner, needed)}\nThe largest array is {name}, {shape}. "
+            + _what_would_fit(learner, learner.model.config.context, None)
         )
 
 
+class Fitted(NamedTuple):
+    step: jax.stages.Compiled
+    micro_batch: int
+    recomputes: bool
+
+
 def compile_fitting_step(
-    learner: Learner, batch: int, length: int, asked: int | None
-) -> tuple[jax.stages.Compiled, int]:
-    """The step with the largest micro-batch that fits, by the compiler's own figure, and that micro-batch."""
-    mesh = learner.layout.mesh
-    candidates = [asked] if asked else micro_batches(batch // batch_shards(mesh), length, mesh.devices.flat[0].platform)
-    room = ROOM * memory_bytes(mesh)
-    while True:
+    learner: Learner, batch: int, length: int, asked: int | None, most: int | None = None
+) -> Fitted:
+    """With the largest micro-batch that fits by the compiler's own figure. Blocks are recomputed only if none does."""
+    mesh, kernels = learner.layout.mesh, learner.model.kernels
+    sizes = [asked] if asked else micro_batches(batch // batch_shards(mesh), length, mesh.devices.flat[0].platform)
+    sizes = [n for n in sizes if n <= (asked or most or n)]
+    room = ROOM * min(hosts.gather(memory_bytes(mesh)))
+    candidates = list(sizes)
+    while candidates:
         micro_batch = candidates.pop()
         try:
             step = learner.compile_step(batch, length, micro_batch)
@@ -64,14 +83,25 @@ def compile_fitting_step(
         else:
             state, scratch = step_memory(step)
             if (needed := state + scratch) <= room:
-                return step, micro_batch
+                return Fitted(step, micro_batch, kernels.recompute)
             smaller = micro_batch * (room - state) / scratch
         candidates = [n for n in candidates if n <= max(1, smaller)]
-        if not candidates:
-            raise UserError(
-                f"A step with train.micro_batch={micro_batch} needs {_beside_the_room(learner, needed)}\n"
-                "Lower train.micro_batch, train.length or the model's size, or spread it over devices with mesh.fsdp."
-            )
+    if micro_batch == 1 and not kernels.recompute and isinstance(learner.model.config, Transformer):
+        model = learner.model.clone(kernels=dataclasses.replace(kernels, recompute=True))
+        return compile_fitting_step(dataclasses.replace(learner, model=model), batch, length, asked, most)
+    way_out = "Leave out train.micro_batch." if micro_batch > 1 else _what_would_fit(learner, length, batch)
+    raise UserError(f"A step with train.micro_batch={micro_batch} needs {_beside_the_room(learner, needed)}\n{way_out}")
+
+
+def _what_would_fit(learner: Learner, length: int, batch: int | None) -> str:
+    mesh = learner.layout.mesh
+    device, config = mesh.devices.flat[0], Config(model=learner.model.config, optimizer=learner.optimizer)
+    chip = Chip(device.device_kind, device.platform, getattr(device, "compute_capability", None), 0, memory_bytes(mesh))
+    with contextlib.suppress(UserError):
+        if (fit := Planner(config, chip, batch, length, 0).fewest(mesh.size)).fits and fit.mesh.shape != mesh.shape:
+            where = f"{plural(fit.mesh.size, 'such device')} with the mesh {mesh_words(fit.mesh.shape)}"
+            return f"It should fit {where}. Or lower train.length or the model's size."
+    return "Lower train.length, or the size of the model or its vocabulary."
 
 
 def step_memory(step: jax.stages.Compiled) -> tuple[int, int]:

@@ -17,10 +17,10 @@ from jaxgpt.optim.optimizers import schedule
 from jaxgpt.optim.step import Metrics, State
 from jaxgpt.runs.checkpoints import Saver, saved_steps
 from jaxgpt.runs.metrics import MetricsWriter
-from jaxgpt.sharding import Tree, batch_shards
+from jaxgpt.sharding import Tree, batch_shards, place
 from jaxgpt.training.job import Job
 from jaxgpt.training.screen import Meter
-from jaxgpt.training.signals import stop_requests
+from jaxgpt.training.signals import Vote, stop_requests
 
 
 class Loop:
@@ -34,7 +34,8 @@ class Loop:
         self.train, self.learner, self.resources = job.config.train, job.learner, resources
         self.eval_rows = micro_batch * batch_shards(self.learner.layout.mesh)
         self.score: jax.stages.Compiled | None = None
-        self.saved = step
+        self.saved, self.saved_at = step, time.monotonic()
+        self.vote, self.stopped_by, self.save_is_overdue = Vote(self.learner.layout.mesh), 0, False
 
         self.stop = resources.enter_context(stop_requests())
         self.metrics = resources.enter_context(contextlib.closing(MetricsWriter(job.folder, step)))
@@ -46,14 +47,14 @@ class Loop:
         job, train = self.job, self.train
         if self.step and self.eval_is_due():  # the run was stopped in the middle of this one
             self.evaluate()
-        batches = training_batches(job.corpus.train, job.batch, job.length, train.seed, job.steps)
+        batches = training_batches(job.corpus.train, job.batch, job.length, train.seed, job.steps, self.own(job.batch))
         ahead = self.resources.enter_context(contextlib.closing(prefetched(batches[self.step :].map(self.place))))
         rate_at = jax.jit(schedule(job.config.optimizer, job.steps))
         rate_at(self.step)  # compiled here, where it is not timed
 
         unread = None
         self.timed_from = (self.step, time.perf_counter())
-        while self.step < job.steps and not self.stop.signal:
+        while self.step < job.steps and self.goes_on():
             self.step += 1
             rate = rate_at(self.step)
             key_data = np.array([train.seed, self.step], np.uint32)
@@ -61,7 +62,7 @@ class Loop:
             if unread:
                 self.report(*unread)
             unread = (self.step, metrics, rate)
-            if self.is_due(train.eval_every) or self.is_due(train.save_every):
+            if self.is_due(train.eval_every) or self.is_due(train.save_every) or self.save_is_overdue:
                 self.report(*unread)
                 unread = None
                 self.pause()
@@ -71,8 +72,21 @@ class Loop:
             log(f"Stopping: saving step {self.step:,}.")
             self.save()
 
+    def goes_on(self) -> bool:
+        """Asks what all hosts must answer alike: whether to stop, and whether a save is due by the clock."""
+        self.saver.check()
+        is_late = time.monotonic() > self.saved_at + 60 * self.train.save_minutes
+        signal, late_since = self.vote(self.stop.signal or 0, (self.saved + 1) * is_late)
+        self.stopped_by, self.save_is_overdue = self.stopped_by or signal, late_since > self.saved
+        return not self.stopped_by
+
+    def own(self, rows: int) -> set[int]:
+        """The rows of a batch that this host's devices hold."""
+        parts = self.learner.batch_sharding.addressable_devices_indices_map((rows,)).values()
+        return {row for part in parts if part for row in range(rows)[part[0]]}
+
     def place(self, batch: Batch) -> Batch:
-        return jax.device_put(batch, self.learner.batch_sharding)
+        return place(batch, self.learner.batch_sharding)
 
     def is_due(self, every: int, step: int | None = None) -> bool:
         step = step or self.step
@@ -105,7 +119,7 @@ class Loop:
         """Evaluates and saves, as due. A new best is always saved. The time counts toward no step's speed."""
         began = time.perf_counter()
         is_best = self.eval_is_due() and self.evaluate()
-        if is_best or self.is_due(self.train.save_every):
+        if is_best or self.is_due(self.train.save_every) or self.save_is_overdue:
             self.save()
         self.timed_from = (self.timed_from[0], self.timed_from[1] + time.perf_counter() - began)
 
@@ -114,12 +128,11 @@ class Loop:
         job = self.job
         self.score = self.score or self.learner.compile_score(self.eval_rows, job.length)
         sums: list[jax.Array] = []
-        targets = 0
-        for batch in validation_batches(job.corpus.val, self.eval_rows, job.length, job.eval_tokens):
-            if self.stop.signal:
+        targets = min(job.eval_tokens, len(job.corpus.val) - 1)
+        for batch in validation_batches(job.corpus.val, self.eval_rows, job.length, targets, self.own(self.eval_rows)):
+            if not self.goes_on():
                 return False
             sums.append(self.score(self.state.weights, self.place(batch)))
-            targets += int((batch.targets_BT >= 0).sum())
             jax.block_until_ready(sums[-2:-1])  # only one batch ahead, so that a stop is soon seen
         val_loss = sum(map(float, sums)) / targets
         if not math.isfinite(val_loss):
@@ -135,7 +148,7 @@ class Loop:
             self.diverged("the update made the weights or their moments not finite", self.step)
         self.metrics.sync()
         self.saver.save(self.step, self.state._asdict(), self.learner.specs._asdict())
-        self.saved = self.step
+        self.saved, self.saved_at = self.step, time.monotonic()
 
     def diverged(self, what: str, step: int) -> NoReturn:
         self.resources.close()  # which waits for a save in progress

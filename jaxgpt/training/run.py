@@ -2,14 +2,18 @@
 
 import contextlib
 import os
+import time
 
+from jaxgpt import hosts
 from jaxgpt.caches import keep_compiled_programs
-from jaxgpt.config import Config, Ngram, load_experiment, override
+from jaxgpt.config import Config, Ngram, load_experiment, override, to_dict
+from jaxgpt.config.codec import flatten
 from jaxgpt.console import console, gibibytes, log, plural
-from jaxgpt.files import local_folder
+from jaxgpt.errors import UserError
 from jaxgpt.optim.step import State
-from jaxgpt.runs.checkpoints import restore, saved_steps
-from jaxgpt.runs.folder import PLOT, Record, locked, write_record
+from jaxgpt.remote import any_path
+from jaxgpt.runs.checkpoints import restore, step_to_resume
+from jaxgpt.runs.folder import CONFIG, PLOT, Record, locked, write_record
 from jaxgpt.runs.metrics import read_metrics, series
 from jaxgpt.runs.plot import plot_loss
 from jaxgpt.sharding import batch_shards
@@ -20,49 +24,71 @@ from jaxgpt.training.loop import Loop
 from jaxgpt.training.result import Result, result_of
 from jaxgpt.training.screen import first_screen, row
 
+SHARING_DELAY = 60  # seconds for which a network disk may hide another host's new file
+
 
 def train(config: Config | str | os.PathLike, workdir: str | os.PathLike) -> Result:
     """Trains a config, or the experiment of that name, in `workdir`. It goes on from the latest checkpoint there."""
     config = config if isinstance(config, Config) else load_experiment(os.fspath(config))
+    folder = any_path(workdir)
     if isinstance(config.model, Ngram):
-        return count(config, local_folder(workdir))
-    job = plan_job(config, local_folder(workdir))
+        return count(config, folder)
+    job = hosts.first_then_others(lambda: plan_job(config, folder))
+    fields = {name: value for name, value in flatten(to_dict(job.config)).items() if not name.endswith("source")}
+    contents = {f"the content of {name}": digest[:12] for name, digest in job.corpus.digests.items()}
+    hosts.check_agreed(fields | contents | {"whether the workdir holds a run": bool(job.earlier)})
     keep_compiled_programs()
+    stopped_by = None
     with contextlib.ExitStack() as resources:
-        if job.earlier:
-            resources.enter_context(locked(job.folder))
-        step = max(saved_steps(job.folder), default=0)
-        validated = not len(job.corpus.val) or step in series(read_metrics(job.folder), "val_loss")
-        if step > job.steps or (step == job.steps and validated):
-            past = f", past train.steps={job.steps}" * (step > job.steps)
-            log(f"{job.folder} is finished, at step {step:,}{past}. To train it further, raise --config.train.steps.")
-            if not (job.folder / PLOT).exists():
-                plot_loss(job.folder)
-            return result_of(job.folder, job.corpus, job.length, step)
-        loop = _start(job, step, resources)
-        loop.run()
-    if loop.step:
-        plot_loss(job.folder)
-    return result_of(job.folder, job.corpus, job.length, loop.step, loop.stop.signal)
+        step, is_finished = hosts.on_first(lambda: _open_earlier(job, resources))
+        if not is_finished:
+            loop = _start(job, step, resources)
+            loop.run()
+            step, stopped_by = loop.step, loop.stopped_by or None
+    if step:
+        hosts.on_first(lambda: None if is_finished and (folder / PLOT).exists() else plot_loss(folder))
+    return result_of(folder, job.corpus, job.length, step, stopped_by)
+
+
+def _open_earlier(job: Job, resources: contextlib.ExitStack) -> tuple[int, bool]:
+    """The step to go on from, and whether that is the end."""
+    if not job.earlier:
+        return 0, False
+    resources.enter_context(locked(job.folder))
+    step = step_to_resume(job.folder)
+    validated = not len(job.corpus.val) or step in series(read_metrics(job.folder), "val_loss")
+    if is_finished := step > job.steps or (step == job.steps and validated):
+        past = f", past train.steps={job.steps}" * (step > job.steps)
+        log(f"{job.folder} is finished, at step {step:,}{past}. To train it further, raise --config.train.steps.")
+    return step, is_finished
 
 
 def _start(job: Job, step: int, resources: contextlib.ExitStack) -> Loop:
     """A new run's folder is made only once its step is known to fit."""
-    learner = job.learner
+    learner, earlier = job.learner, job.earlier and job.earlier.config
     first_screen(job, step)
     with console.status("Compiling the step"):
-        update, micro_batch = compile_fitting_step(learner, job.batch, job.length, job.config.train.micro_batch)
-        passes = job.batch // batch_shards(learner.layout.mesh) // micro_batch
-        row(
-            "Memory",
-            f"{gibibytes(sum(step_memory(update)))} a device, in {plural(passes, 'micro-batch')} of {micro_batch}",
-        )
+        remembered = earlier.train.micro_batch if earlier and earlier.mesh == job.config.mesh else None
+        fitted = compile_fitting_step(learner, job.batch, job.length, job.config.train.micro_batch, remembered)
+        passes = plural(job.batch // batch_shards(learner.layout.mesh) // fitted.micro_batch, "micro-batch")
+        memory = f"{gibibytes(sum(step_memory(fitted.step)))} a device, in {passes} of {fitted.micro_batch}"
+        row("Memory", memory + ", with each block recomputed" * fitted.recomputes)
         if step:
             state = State(**restore(job.folder, step, learner.specs._asdict(), learner.layout))
         else:
             state = learner.create_state(job.config.train.seed)
-    if not job.earlier:
-        resources.enter_context(locked(job.folder, new=True))
-    record = Record(override(job.config, {"train.micro_batch": micro_batch}), job.corpus.digests)
-    write_record(job.folder, record, job.corpus.tokenizer)
-    return Loop(job, update, micro_batch, state, step, resources)
+
+    def claim() -> None:
+        if not earlier:
+            resources.enter_context(locked(job.folder, new=True))
+        record = Record(override(job.config, {"train.micro_batch": fitted.micro_batch}), job.corpus.digests)
+        write_record(job.folder, record, job.corpus.tokenizer)
+
+    hosts.on_first(claim)
+    with hosts.together():
+        deadline = time.monotonic() + SHARING_DELAY
+        while not (job.folder / CONFIG).exists():
+            if time.monotonic() > deadline:
+                raise UserError(f"{job.folder} is not the first host's. Give a --workdir on a shared disk or in gs://.")
+            time.sleep(1)
+    return Loop(job, fitted.step, fitted.micro_batch, state, step, resources)

@@ -43,7 +43,9 @@ def first_screen(job: Job, start: int) -> None:
     paths = [kernels.dtype.dtype.name]
     if isinstance(model, Transformer):
         paths += [f"{kernels.attention} attention", f"{kernels.loss} loss"]
-        paths += [f"{'tiled' if kernels.experts else 'reference'} experts"] * isinstance(model.mlp, Experts)
+        paths += [f"{type(kernels.experts).__name__.lower() if kernels.experts else 'reference'} experts"] * isinstance(
+            model.mlp, Experts
+        )
     paths += [f"vocabulary padded to {padded:,}"] * (padded != model.vocab)
     row("Kernels", ", ".join(paths) + (f" ({kernels.note})" if kernels.note else ""))
     row("Steps", f"{job.steps:,} of {job.batch} × {job.length} tokens: {passes:.3g} passes over the data")

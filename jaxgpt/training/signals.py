@@ -1,4 +1,4 @@
-"""Turns Ctrl-C and SIGTERM into a request that the loop answers between steps."""
+"""Turns Ctrl-C and SIGTERM into a request that the loop answers between steps, on all hosts at once."""
 
 import contextlib
 import dataclasses
@@ -6,6 +6,13 @@ import signal
 import threading
 from collections.abc import Iterator
 from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jaxgpt import hosts
+from jaxgpt.sharding import AXES, place
 
 
 @dataclasses.dataclass
@@ -30,3 +37,22 @@ def stop_requests() -> Iterator[Stop]:
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
+
+
+class Vote:
+    """The largest of each number over all hosts, so that they stop or save at one step.
+
+    With many hosts the answer is that to the call before, since waiting for this one would leave the devices idle.
+    """
+
+    def __init__(self, mesh: jax.sharding.Mesh) -> None:
+        self._mesh = mesh
+        self._asked: jax.Array | None = None
+        self._largest = jax.jit(lambda votes: votes.max(axis=0), out_shardings=NamedSharding(mesh, PartitionSpec()))
+
+    def __call__(self, *numbers: int) -> list[int]:
+        if hosts.count() == 1:
+            return list(numbers)
+        votes = np.tile(np.array(numbers, np.int32), (self._mesh.size, 1))
+        before, self._asked = self._asked, self._largest(place(votes, NamedSharding(self._mesh, PartitionSpec(AXES))))
+        return [0] * len(numbers) if before is None else np.asarray(before).tolist()

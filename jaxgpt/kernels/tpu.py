@@ -1,0 +1,58 @@
+"""Splash attention and megablox, the TPU kernels inside JAX, in our layouts. Each works on one device's share."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxgpt.kernels.experts import Weights, swiglu
+from jaxgpt.sharding import resize
+
+INTERPRET = False  # runs the kernels' own code on a CPU, for tests
+LANES = 128  # every tile is a multiple of this
+
+
+def splash(q_BKGTH: jax.Array, k_BKSH: jax.Array, v_BKSH: jax.Array, scale: float, window: int) -> jax.Array:
+    from jax.experimental.pallas.ops.tpu import splash_attention as library  # Pallas is slow to import
+
+    B, K, G, T, _ = q_BKGTH.shape
+    length = T + -T % LANES  # no real query sees the padding after it
+    block = next(size for size in (512, 256, LANES) if length % size == 0)
+    square = (length, length)
+    mask = library.LocalMask(square, (window - 1, 0), offset=0) if window else library.CausalMask(square)
+    sizes: dict[str, Any] = dict.fromkeys(
+        ("block_q", "block_kv", "block_q_dkv", "block_kv_dkv", "block_q_dq", "block_kv_dq"), block
+    )
+    kernel: Any = library.make_splash_mha_single_device(
+        library.MultiHeadMask([mask] * (K * G)), block_sizes=library.BlockSizes(**sizes), interpret=INTERPRET
+    )
+    arrays = (scale * q_BKGTH.reshape(B, K * G, T, -1), k_BKSH, v_BKSH)  # splash does not scale
+    out_BNTH = jax.vmap(kernel)(*(resize(x, (*x.shape[:2], length, x.shape[-1])) for x in arrays))
+    return out_BNTH[:, :, :T].reshape(B, K, G, T, -1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Megablox:
+    """Sorts the choices by expert, and makes each of the three products one grouped product."""
+
+    def __call__(self, x_ND: jax.Array, chosen_NA: jax.Array, gates_NA: jax.Array, weights: Weights, _: int) -> Any:
+        from jax.experimental.pallas.ops.tpu.megablox import gmm
+
+        count, choices = len(weights[0]), chosen_NA.size
+        rows = 512 if choices >= 512 * count else LANES
+        # Padding joins the choices of other devices in one last group, for which the kernel gives zeros.
+        chosen_M = jnp.pad(chosen_NA.ravel(), (0, -choices % rows), constant_values=count)
+        order_M, sizes_E = jnp.argsort(chosen_M), jnp.bincount(chosen_M, length=count + 1)
+        tokens_M = order_M // chosen_NA.shape[1]
+
+        def grouped(x_MI: jax.Array, matrices_EIO: jax.Array) -> jax.Array:
+            tile = 512 if min(matrices_EIO.shape[1:]) >= 512 else LANES
+            return gmm(
+                x_MI, matrices_EIO.astype(x_MI.dtype), sizes_E, x_MI.dtype, (rows, tile, tile), interpret=INTERPRET
+            )
+
+        x_MD, gates_M = (
+            a.at[i].get(mode="fill", fill_value=0) for a, i in ((x_ND, tokens_M), (gates_NA.ravel(), order_M))
+        )
+        return jnp.zeros(x_ND.shape).at[tokens_M].add(swiglu(grouped, x_MD, gates_M, weights), mode="drop")

@@ -1,0 +1,117 @@
+"""Folders in Cloud Storage, through `epath`. An object there is replaced whole, and is never appended to or locked."""
+
+import concurrent.futures
+import contextlib
+import glob
+import hashlib
+import importlib.util
+import os
+import re
+import threading
+import time
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from jaxgpt.caches import cache_folder
+from jaxgpt.console import console, log
+from jaxgpt.errors import UserError, summary
+
+BEAT = 10.0  # seconds between renewals of a lease
+
+
+def is_remote(name: str | os.PathLike) -> bool:
+    return os.fspath(name).startswith("gs://")
+
+
+def any_path(name: str | os.PathLike) -> Any:
+    """A Path, or its like for `gs://`."""
+    if not is_remote(name):
+        if re.match(r"\w+://", os.fspath(name)):
+            raise UserError(f"{name} is neither a local path nor in gs://, and jaxgpt knows no other kind.")
+        return Path(name).expanduser()
+    if not importlib.util.find_spec("gcsfs"):
+        raise UserError(f"{name} needs jaxgpt's `gcs` extra. Install it with: pip install '.[gcs]'")
+    import fsspec
+    from etils import epath
+
+    # Other hosts and tensorstore write there too, so a remembered listing would be wrong.
+    fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
+    bucket = "/".join(os.fspath(name).split("/")[:3])
+    try:
+        fsspec.filesystem("gcs").ls(bucket)
+    except Exception as error:  # the clients raise many kinds
+        raise UserError(
+            f"{bucket} cannot be opened ({summary(error)}). Check its name and your credentials."
+        ) from error
+    return epath.Path(name)
+
+
+def local_source(source: str) -> str:
+    """A SOURCE on this machine. One in `gs://` is copied to the cache, since tokens are memory-mapped."""
+    if not is_remote(source):
+        return source
+    path, relative = any_path(source), source.removeprefix("gs://").rstrip("/")
+    import filelock
+    import fsspec
+
+    store = fsspec.filesystem("gcs")
+    matches = store.glob(relative) if glob.has_magic(relative) and not path.exists() else [relative]
+    found = {name: info for match in matches for name, info in store.find(match, detail=True).items()}
+    mirror = cache_folder("remote") / hashlib.sha256(source.encode()).hexdigest()[:16]
+    # An object's name may hold "..", or end in a slash to stand for a folder.
+    wanted = {mirror / "files" / n: info for n, info in found.items() if not {"..", ""} & set(n.split("/"))}
+    if not wanted:
+        raise UserError(f"Nothing matches {source!r}. Give a file, a folder or a quoted glob.")
+
+    def fetch(copy: Path) -> None:
+        stamp = mirror / hashlib.sha256(bytes(copy)).hexdigest()
+        generation = str(wanted[copy]["generation"])
+        if not (copy.is_file() and stamp.is_file() and stamp.read_text() == generation):
+            stamp.unlink(missing_ok=True)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            copy.unlink(missing_ok=True)  # another run may have the old one mapped
+            store.get_file(wanted[copy]["name"], str(copy))
+            stamp.write_text(generation)
+
+    mirror.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(mirror / "lock"), console.status(f"Copying {len(wanted):,} files to {mirror}"):
+        for gone in [file for file in (mirror / "files").rglob("*") if file.is_file() and file not in wanted]:
+            gone.unlink()
+        with concurrent.futures.ThreadPoolExecutor(8) as pool:
+            list(pool.map(fetch, wanted))
+    return str(mirror / "files" / relative)
+
+
+@contextlib.contextmanager
+def leased(path: Any) -> Iterator[None]:
+    """A lock that its holder keeps rewriting. One that has stopped changing belongs to the dead, and is taken over."""
+
+    def read() -> str:
+        with contextlib.suppress(FileNotFoundError):
+            return path.read_text()
+        return ""
+
+    def renew() -> None:
+        while not released.wait(BEAT):
+            with contextlib.suppress(OSError):
+                path.write_text(f"{mine} {time.time()}")
+
+    mine, released = uuid.uuid4().hex, threading.Event()
+    if seen := read():
+        log(f"{path.parent} was in use. Waiting {3 * BEAT:.0f} s to see whether it still is.")
+        time.sleep(3 * BEAT)
+    if read() not in (seen, ""):
+        raise TimeoutError(path)
+    path.write_text(mine)
+    time.sleep(BEAT / 5)  # of two that came at once, the later one wins
+    if read() != mine:
+        raise TimeoutError(path)
+    (renewer := threading.Thread(target=renew, daemon=True)).start()
+    try:
+        yield
+    finally:
+        released.set()
+        renewer.join()
+        path.unlink(missing_ok=True)

@@ -1,0 +1,27 @@
+#!/usr/bin/env bash
+# Submits jaxgpt to Slurm, with one task for each GPU. A job that is pre-empted or out of time saves and is requeued.
+#   launch/slurm.sh [--dry-run] NODES GPUS_A_NODE [SBATCH_FLAGS...] -- ARGS...
+#   launch/slurm.sh 2 8 --partition=gpu --time=24:00:00 -- --config=gpt2_fineweb
+# This folder and the workdir must be on a disk that all nodes share.
+set -euo pipefail
+here=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
+# shellcheck source=launch/dry_run.sh
+source "$here/dry_run.sh"
+
+[[ ${1:-} =~ ^[1-9][0-9]*$ && ${2:-} =~ ^[1-9][0-9]*$ ]] || usage
+options=(--job-name=jaxgpt "--nodes=$1" "--ntasks-per-node=$2" "--gpus-per-node=$2")
+options+=(--requeue --open-mode=append --signal=TERM@300) # the tasks get that signal, and the batch script does not
+shift 2
+while [ $# -gt 0 ] && [ "$1" != -- ]; do options+=("$1"); shift; done
+[ $# -gt 1 ] || usage
+shift
+
+job="#!/usr/bin/env bash
+export JAX_PLATFORMS=cuda,cpu XLA_PYTHON_CLIENT_MEM_FRACTION=\${XLA_PYTHON_CLIENT_MEM_FRACTION:-0.9}
+$(quoted "$here/run.sh") --help >/dev/null || exit # installs once, before the tasks start
+srun $(quoted "$here/run.sh" "$@")
+status=\$?
+if [ \$status -eq 143 ]; then scontrol requeue \"\$SLURM_JOB_ID\"; fi # it saved on SIGTERM
+exit \$status"
+
+if $dry_run; then printf "%s <<'JOB'\n%s\nJOB\n" "$(quoted sbatch "${options[@]}")" "$job"; else sbatch "${options[@]}" <<<"$job"; fi
