@@ -12,6 +12,10 @@ from jaxgpt.errors import UserError
 from jaxgpt.tokenizer import make_tokenizer
 
 jax.config.update("jax_num_cpu_devices", 12)
+if jax.default_backend() == "cpu":
+    # Compiling is most of the tests' time. This spares LLVM's passes, here and in the processes that tests start.
+    jax.config.update("jax_disable_most_optimizations", True)
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -152,5 +152,6 @@ def test_eval_of_a_prepared_side_and_of_an_export_give_the_runs_validation_loss(
 
 def test_char_cpu_matches_nanogpt(real_data, tmp_path):
     source = f"--config.data.source={real_data / 'shakespeare.txt'}"
-    result = json.loads(run("--config=char_cpu", source, f"--workdir={tmp_path}", "--json").stdout)
+    done = run("--config=char_cpu", source, f"--workdir={tmp_path}", "--json", JAX_DISABLE_MOST_OPTIMIZATIONS="0")
+    result = json.loads(done.stdout)
     assert result["step"] == 2000 and 1.85 < result["val_loss"] <= 1.93

@@ -10,12 +10,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
+import jaxgpt
 from jaxgpt.api import LanguageModel
 from jaxgpt.errors import UserError
 from jaxgpt.hf.chat import encode_chat
-from jaxgpt.tokenizer import Pretrained
+from jaxgpt.tokenizer import KNOWN_SIZES, Pretrained
 from jaxgpt.tokenizer import base as own
-from tests.helpers import BASE, language_model, prose
+from tests.conftest import skipped_if_offline
+from tests.helpers import BASE, language_model, prose, small_run
 
 TEMPLATE = """{{ bos_token }}{% for message in messages %}
   {% if message.role == "tool" %}{{ raise_exception("No tools here.") }}{% endif %}
@@ -111,3 +113,15 @@ def test_a_long_chat_drops_its_oldest_turns_and_keeps_the_system_message(monkeyp
     turns = [{"role": role, "content": str(n)} for n in range(9) for role in ("user", "assistant")][:-1]
     seen = lm.chat([{"role": "system", "content": "S"}, *turns], max_new_tokens=8)
     assert seen == "system: S\nuser: 7\nassistant: 7\nuser: 8\nassistant:"
+
+
+def test_a_run_takes_gpt1s_tokenizer_along_and_writes_words_apart(text_file, tmp_path):
+    with skipped_if_offline():
+        run = jaxgpt.train(small_run(text_file, data__tokenizer="gpt1", train__steps=60), tmp_path / "run").workdir
+    lm = jaxgpt.load(run)
+    assert lm.tokenizer.size == KNOWN_SIZES["gpt1"] and lm.tokenizer.stop_ids == {lm.tokenizer.end_of_text}
+    assert lm.generate("My", temperature=0, max_new_tokens=1)[0].text == " aunt "
+    jaxgpt.export(run, tmp_path / "out")
+    for name in (tmp_path / "out", "openai-community/openai-gpt"):
+        theirs = transformers.AutoTokenizer.from_pretrained(name)
+        assert theirs("The Cat's café.").input_ids == lm.tokenizer.encode("The Cat's café.").tolist()

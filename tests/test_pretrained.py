@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import chex
+import jax
 import pytest
 import torch
 import transformers
@@ -26,6 +27,17 @@ TASK = {
     "doc_to_target": "{{' ' + text.split(' ')[-1]}}",
     "metric_list": [{"metric": "perplexity", "aggregation": "perplexity"}, {"metric": "acc", "aggregation": "mean"}],
 }
+
+
+@pytest.fixture(scope="module", autouse=True)
+def optimised():
+    """Real models spend their time running, not compiling."""
+    before = jax.config.values["jax_disable_most_optimizations"]
+    jax.config.update("jax_disable_most_optimizations", False)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "0")
+        yield
+    jax.config.update("jax_disable_most_optimizations", before)
 
 
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M", "distilbert/distilgpt2", GPT2])

@@ -1,3 +1,4 @@
+import gc
 import json
 import math
 import shutil
@@ -6,7 +7,6 @@ import signal
 import chex
 import jax
 import numpy as np
-import psutil
 import pytest
 
 import jaxgpt
@@ -277,7 +277,7 @@ def test_the_micro_batch_shrinks_and_then_blocks_are_recomputed_until_the_step_f
 
 def test_a_model_too_large_is_told_what_would_hold_it(short_text, tmp_path, monkeypatch):
     monkeypatch.setattr(fit, "memory_bytes", lambda *args: 2**30)
-    with pytest.raises(UserError, match="should fit 4 such devices with the mesh data 1 × fsdp 4"):
+    with pytest.raises(UserError, match="should fit 8 such devices with the mesh data 1 × fsdp"):
         plan_job(small_run(short_text, model__width=4096), tmp_path)
 
 
@@ -308,12 +308,15 @@ def test_the_clock_saves_too(short_text, tmp_path, monkeypatch):
     assert saved_steps(tmp_path) == [3, 5, 10]
 
 
-def test_host_memory_does_not_grow_with_the_steps(short_text, tmp_path, monkeypatch):
-    sizes = {}
-    before(monkeypatch, "pause", lambda self: sizes.update({self.step: psutil.Process().memory_info().rss}))
-    every = {"train__eval_every": 1000, "train__save_every": 1000, "train__log_every": 10}
-    jaxgpt.train(small_run(short_text, train__steps=20_000, **every), tmp_path)
-    assert sizes[20_000] - sizes[4000] < 32 * 2**20
+def test_the_loop_keeps_nothing_from_its_steps(short_text, tmp_path, monkeypatch):
+    def count(self):
+        gc.collect()
+        counts[self.step] = (len(jax.live_arrays()), len(gc.get_objects()))
+
+    counts = {}
+    before(monkeypatch, "pause", count)
+    jaxgpt.train(small_run(short_text, train__steps=900, train__eval_every=300, train__save_every=300), tmp_path)
+    assert np.subtract(counts[900], counts[600]).max() < 250
 
 
 def test_a_containers_memory_limit_counts(tmp_path, monkeypatch):

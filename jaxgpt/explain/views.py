@@ -45,7 +45,8 @@ def _values(step: Step) -> list[str]:
     if step.name in ("masked scores", "attention") and len(value) <= WHOLE_MAP:
         return ["the first head:", *(row(values, WHOLE_MAP) for values in value)]
     last = value[-1] if value.ndim == 2 else value
-    return [row(last, 4) + " ..." * (len(last) > 4)]
+    count = 4 if len(row(last, 4)) <= 24 else 2
+    return [row(last, count) + " ..." * (len(last) > count)]
 
 
 def as_document(explanation: Explanation) -> dict[str, Any]:

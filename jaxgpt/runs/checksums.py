@@ -3,6 +3,7 @@
 import concurrent.futures
 import json
 import zlib
+from pathlib import Path
 
 from etils import epath
 
@@ -10,9 +11,12 @@ MANIFEST = "checksums.json"
 
 
 def write(checkpoint: epath.Path) -> None:
-    files = [folder / name for folder, _, names in checkpoint.walk() for name in names]
-    names = sorted(str(file).removeprefix(f"{checkpoint}/") for file in files)
-    (checkpoint / MANIFEST).write_text(json.dumps(_sums(checkpoint, names), separators=(",", ":")))
+    depth = len(Path(str(checkpoint).removeprefix("gs://")).parts)  # a walk of a bucket leaves the scheme out
+    files = [Path(str(top / name).removeprefix("gs://")) for top, _, names in checkpoint.walk() for name in names]
+    sums = _sums(checkpoint, sorted("/".join(file.parts[depth:]) for file in files))
+    if not sums or not all(sums.values()):
+        raise OSError(f"{checkpoint} cannot be read back")
+    (checkpoint / MANIFEST).write_text(json.dumps(sums, separators=(",", ":")))
 
 
 def damage(checkpoint: epath.Path) -> str | None:
