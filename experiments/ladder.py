@@ -25,6 +25,7 @@ from jaxgpt.data.builtin import builtin_files
 from jaxgpt.data.prepare import prepare_sources
 from jaxgpt.data.tokens import is_prepared
 from jaxgpt.model.costs import Outline
+from jaxgpt.runs.folder import read_record
 from jaxgpt.runs.metrics import read_metrics
 from jaxgpt.training.fit import split_cpu
 
@@ -167,10 +168,14 @@ def plot(rows: dict[str, dict[str, Any]], title: str, path: Path) -> None:
 def run(prepared: Path) -> None:
     name = Path(DATA.value).name if DATA.value else "the built-in corpus"
     folder = "".join(c if c.isalnum() else "_" for c in name.partition(".")[0]) if DATA.value else "builtin"
-    out = Path(OUT.value or f"runs/ladder_{folder}")
+    out = Path(OUT.value or f"runs/ladder_{folder}_{Path(TOKENIZER.value).name}_{STEPS.value}")
     ladder = rungs(config.Data(source=str(prepared), tokenizer=TOKENIZER.value), STEPS.value)
     if unknown := set(ONLY.value or []) - set(ladder):
         raise jaxgpt.UserError(f"There is no rung {min(unknown)}. Choose from: {', '.join(ladder)}.")
+    for key, (_, rung) in ladder.items():
+        for earlier in (read_record(path.parent).config for path in (out / key).glob("*/config.json")):
+            if (earlier.train.steps, earlier.data.tokenizer) != (rung.train.steps, rung.data.tokenizer):
+                raise jaxgpt.UserError(f"{out} holds a ladder of other --steps or --tokenizer. Choose another --out.")
     split_cpu(ladder["gpt2"][1])
     if not prepared.exists():
         sources = [DATA.value] if DATA.value else list(map(str, builtin_files()))
@@ -205,7 +210,7 @@ def main(argv: list[str]) -> None:
             given = Path(DATA.value or "").expanduser()
             run(given if DATA.value and is_prepared(given) else Path(scratch, "tokens"))
     except jaxgpt.UserError as error:
-        sys.exit(f"Error: {printable(str(error))}")
+        sys.exit(f"Error: {printable(str(error))}".replace("--workdir", "--out"))
     except KeyboardInterrupt:
         sys.exit("Stopped. The same command goes on from here.")
 

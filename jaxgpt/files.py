@@ -29,7 +29,7 @@ def write_whole(path: Path, text: str) -> None:
     if is_remote(path):  # an object appears whole by itself
         path.write_text(text, encoding="utf-8")
         return
-    draft = path.with_name(f".{path.name}.partial")
+    draft = Path(path).with_name(f".{path.name}.partial")
     with open(draft, "w", encoding="utf-8") as file:
         file.write(text)
         file.flush()

@@ -5,17 +5,20 @@ import importlib.util
 import itertools
 import json
 import os
+import signal
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import jax
 from jax._src import distributed
 
+from jaxgpt.console import log
 from jaxgpt.errors import UserError
 
 T = TypeVar("T")
 
 SILENCE = 30  # seconds after which a host counts as lost, and the others end
+PATIENCE = 300  # seconds within which all must have started
 _rounds = itertools.count()
 
 
@@ -34,8 +37,15 @@ def join(coordinator: str | None, hosts: int | None, host: int | None) -> None:
     elif not _is_on_tpu():
         return
     jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM from the commands
-    jax.distributed.initialize(heartbeat_timeout_seconds=SILENCE, shutdown_timeout_seconds=SILENCE, **options)
+    if options and not host and not int(os.environ.get("SLURM_PROCID", 0)):
+        log(f"Waiting up to {PATIENCE} s for the other hosts.", "dim")
+    # Python would handle no signal until the wait was over.
+    handlers = {number: signal.signal(number, signal.SIG_DFL) for number in (signal.SIGINT, signal.SIGTERM)}
+    limits = {"heartbeat_timeout_seconds": SILENCE, "shutdown_timeout_seconds": SILENCE}
+    jax.distributed.initialize(initialization_timeout=PATIENCE, **limits | options)
     jax.devices()  # which waits for all hosts, so it must not come at a time when only one of them works
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
 
 
 def _is_on_tpu() -> bool:
@@ -100,7 +110,7 @@ def first_then_others(work: Callable[[], T]) -> T:
 
 
 def check_agreed(facts: dict[str, Any]) -> None:
-    first, *others = gather(facts)
+    first, *others = (theirs or {} for theirs in gather(facts))  # one that has finished sends nothing
     for host, theirs in enumerate(others, 1):
         if names := [name for name in first | theirs if first.get(name) != theirs.get(name)]:
             differences = "; ".join(f"{name}: {first.get(name)} and {theirs.get(name)}" for name in names[:4])

@@ -95,7 +95,10 @@ def leased(path: Any) -> Iterator[None]:
 
     def renew() -> None:
         while not released.wait(BEAT):
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(Exception):  # an outage, of which the clients have many kinds; try again
+                if not (read() or mine).startswith(mine):
+                    log(f"Error: another process took over {path.parent} while this one could not reach it.", "red")
+                    os._exit(1)  # an orderly end would write there
                 path.write_text(f"{mine} {time.time()}")
 
     mine, released = uuid.uuid4().hex, threading.Event()
@@ -114,4 +117,5 @@ def leased(path: Any) -> Iterator[None]:
     finally:
         released.set()
         renewer.join()
-        path.unlink(missing_ok=True)
+        if read().startswith(mine):
+            path.unlink(missing_ok=True)

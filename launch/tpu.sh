@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
 # Runs jaxgpt on a Cloud TPU VM or pod, through gcloud.
 #   launch/tpu.sh [--dry-run] create | install | run ARGS... | resume ARGS... | delete
-# `install` sends this checkout's files to every worker. `resume` is `run`, but makes the TPU again whenever it has
-# been pre-empted. Keep the workdir and the data in gs://, since a TPU's own disks go with it.
+# `install` sends this checkout's files to every worker. `resume` installs and runs, and makes the TPU again whenever
+# it is gone. Keep the workdir and the data in gs://, since a TPU's own disks go with it.
 #   TPU_NAME, TPU_ZONE   needed
 #   TPU_TYPE             v5litepod-8 by default; or v4-8, v5p-8, v6e-16 and so on
 #   TPU_RUNTIME          by default, the one for that type
@@ -32,7 +32,7 @@ do_install() {
   local archive=${TMPDIR:-/tmp}/jaxgpt-$$.tar.gz
   act tar --create --gzip "--file=$archive" "--directory=$here/.." --exclude=__pycache__ \
     jaxgpt experiments launch constraints pyproject.toml README.md LICENSE
-  tpu scp "$archive" "$TPU_NAME:jaxgpt.tar.gz" --worker=all
+  tpu scp "$archive" "$TPU_NAME:jaxgpt.tar.gz" --worker=all || return
   act rm "$archive"
   # The images come with a Python older than 3.11.
   # shellcheck disable=SC2016
@@ -42,22 +42,30 @@ do_install() {
 
 do_run() { on_all_workers "cd jaxgpt && $(quoted launch/run.sh "$@")"; }
 
+wait_a_while() { sleep "${TPU_SETTLE:-60}"; }
+
 do_resume() {
   local found
   if $dry_run; then
     state
     echo "# If it is PREEMPTED or TERMINATED:" && do_delete
-    echo "# If it was, or is not there:" && do_create && do_install
-    echo "# Then this, and all of it again if the TPU is lost:" && do_run "$@"
+    echo "# If it was, or is not there:" && do_create
+    echo "# Then this, and all of it again if the TPU is lost:" && do_install && do_run "$@"
     return
   fi
   while true; do
     found=$(state)
-    if [[ $found == PREEMPTED || $found == TERMINATED ]]; then do_delete; found=; fi
-    if [ -z "$found" ]; then do_create; do_install; fi
-    do_run "$@" && return
-    sleep "${TPU_SETTLE:-60}" # a pre-empted TPU takes a while to say so
-    [ "$(state)" != READY ] || return 1 # the fault was the run's own
+    case $found in
+      PREEMPTED | TERMINATED) do_delete || wait_a_while ;;
+      "") do_create || wait_a_while ;; # just after a pre-emption there is often no capacity
+      READY)
+        do_install && do_run "$@" && return
+        wait_a_while # a pre-empted TPU does not say so at once
+        [ "$(state)" != READY ] || return 1 # the fault was the run's own
+        ;;
+      STOPPED) echo "Error: $TPU_NAME is stopped. Start it, or delete it." >&2 && return 1 ;;
+      *) echo "$TPU_NAME is $found. Waiting." >&2 && wait_a_while ;;
+    esac
   done
 }
 

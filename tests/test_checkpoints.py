@@ -11,7 +11,7 @@ from orbax.checkpoint._src.path import atomicity
 
 from jaxgpt.errors import UserError
 from jaxgpt.kernels import Kernels
-from jaxgpt.runs.checkpoints import Saver, choose_step, restore, saved_steps
+from jaxgpt.runs.checkpoints import Saver, choose_step, clear_unfinished, restore, saved_steps
 from tests.helpers import BASE, learner_on
 from tests.kills import kill_and_compare
 
@@ -105,10 +105,12 @@ def test_any_damage_to_any_file_is_caught(tmp_path):
 def test_a_save_or_a_deletion_that_was_cut_short_does_not_count_and_is_cleared(tmp_path):
     save_steps(tmp_path, [1, 2, 3])
     (tmp_path / "checkpoints/4.orbax-checkpoint-tmp").mkdir()
-    for step in (1, 3, 4):
+    for step in (1, 3):
+        (tmp_path / f"checkpoints/{step}/checksums.json").unlink()
+    for step in (1, 2, 3, 4):  # a copy of a live run may keep the mark of a save that went on to finish
         (tmp_path / f"checkpoints/{step}.partial").touch()
     assert saved_steps(tmp_path) == [2]
-    save_steps(tmp_path, [])
+    clear_unfinished(tmp_path)
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["2"]
 
 

@@ -77,6 +77,7 @@ def test_epochs_replace_the_experiments_steps_but_not_the_users():
         ({"model.mlp": "experts", "model.mlp.active_groups": "2"}, "more groups than there are"),
         ({"model.mlp": "experts", "model.mlp.groups": "16", "model.mlp.active_groups": "1"}, "than the 2 experts"),
         ({"model.attention": "latent", "model.positions": "yarn", "model.attention.rotary_size": "7"}, "rotary_size"),
+        ({"model.mlp": "experts", "model.mlp.dense_at": "12"}, "the layers are 0 to 11"),
         ({"model.attention.windows": "4,-1"}, "windows.1 cannot be '-1'"),
         ({"model.layers": "many"}, "model.layers cannot be 'many'.*integer"),
         ({"model.layers": "2.5"}, "model.layers"),

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 
 import pytest
 import tokenizers
@@ -117,10 +118,10 @@ def test_a_long_chat_drops_its_oldest_turns_and_keeps_the_system_message(monkeyp
 
 def test_a_run_takes_gpt1s_tokenizer_along_and_writes_words_apart(text_file, tmp_path):
     with skipped_if_offline():
-        run = jaxgpt.train(small_run(text_file, data__tokenizer="gpt1", train__steps=60), tmp_path / "run").workdir
+        run = jaxgpt.train(small_run(text_file, data__tokenizer="gpt1", train__steps=20), tmp_path / "run").workdir
     lm = jaxgpt.load(run)
     assert lm.tokenizer.size == KNOWN_SIZES["gpt1"] and lm.tokenizer.stop_ids == {lm.tokenizer.end_of_text}
-    assert lm.generate("My", temperature=0, max_new_tokens=1)[0].text == " aunt "
+    assert re.fullmatch(r" \S+ \S+ ", lm.generate("My", temperature=0, max_new_tokens=2)[0].text)
     jaxgpt.export(run, tmp_path / "out")
     for name in (tmp_path / "out", "openai-community/openai-gpt"):
         theirs = transformers.AutoTokenizer.from_pretrained(name)

@@ -55,7 +55,7 @@ def test_hosts_that_differ_find_out_before_the_first_step(text_file, tmp_path):
     workdir = f"--workdir={tmp_path / 'run'}"
     with hosts([*flags(text_file), workdir], [*flags(tmp_path / "other.txt", train__seed=1), workdir]) as processes:
         for result in [process.result() for process in processes]:
-            assert result.returncode == 1 and len(result.stderr.splitlines()) == 2
+            assert result.returncode == 1 and len(result.stderr.splitlines()) <= 3
             assert "train.seed: 0 and 1; the content of data.source" in result.stderr
     assert not (tmp_path / "run").exists()
 

@@ -53,13 +53,19 @@ def test_a_slurm_job_is_requeued_only_after_it_saved_on_a_signal(tmp_path, statu
 
 @pytest.mark.parametrize(
     ("after", "verbs", "status"),
-    [("PREEMPTED", "list ssh list list delete create scp ssh ssh", 0), ("READY", "list ssh list", 1)],
+    [
+        ("PREEMPTED", "list scp ssh list list delete list create list create list scp ssh ssh", 0),
+        ("READY", "list scp ssh list", 1),
+        ("STOPPED", "list scp ssh list list", 1),
+    ],
 )
 def test_resume_makes_a_lost_tpu_again_and_gives_up_on_a_fault_of_the_run(tmp_path, after, verbs, status):
     (tmp_path / "state").write_text("READY")
     gcloud = f"""cd {tmp_path}; echo "$4" >>verbs
         case $4 in
           list) cat state ;;
+          delete) : >state ;;
+          create) [ -e no_room ] && echo READY >state || {{ touch no_room; exit 1; }} ;;
           ssh) [ -e failed ] || {{ touch failed; echo {after} >state; exit 255; }} ;;
         esac"""
     done = launch("tpu.sh", "resume", *ARGUMENTS, **TPU, **stand_in(tmp_path, "gcloud", gcloud), TMPDIR=str(tmp_path))

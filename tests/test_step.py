@@ -25,7 +25,9 @@ DROPOUT = dataclasses.replace(MODELS["dropout_sigmoid"], layers=1, tied=False)
 
 def large_state(learner):
     weights = jax.tree.map(jnp.asarray, large_weights(learner.model))
-    return State(learner.layout.to_placed(weights, learner.specs.weights), learner.create_state(0).optimizer)
+    return State(
+        learner.hold(learner.layout.to_placed(weights, learner.specs.weights)), learner.create_state(0).optimizer
+    )
 
 
 def take_steps(learner, micro_batch, rate=0.01, batch_seeds=(0, 1, 2)):
@@ -157,6 +159,7 @@ def test_scanned_blocks_give_the_unrolled_update(monkeypatch, recompute):
     sparse = config.Experts(count=4, active=2, width=12, dense_at=(0,), scores="sigmoid")
     model = dataclasses.replace(DROPOUT, layers=3, mlp=sparse if recompute else DROPOUT.mlp)
     right = take_steps(learner_on(model=model, kernels=Kernels()), ROWS, 0.001, (0, 1))[0]
+    monkeypatch.setattr(config.AdamW, "treats_each_value_alone", recompute)
     monkeypatch.setattr(stacks, "DEEP", 24 if recompute else 2)
     ours = learner_on(2, 2, model=model, kernels=dataclasses.replace(TUNED, recompute=recompute))
     assert list(stacks.runs_to_scan(ours.model).values()) == ([range(1), range(1, 3)] if recompute else [range(3)])

@@ -13,6 +13,7 @@ import jaxgpt
 from jaxgpt import hardware
 from jaxgpt.config import load_experiment, override
 from jaxgpt.errors import UserError
+from jaxgpt.model import stacks
 from jaxgpt.runs.checkpoints import saved_steps
 from jaxgpt.runs.folder import locked, read_record
 from jaxgpt.runs.metrics import read_metrics, series
@@ -261,10 +262,10 @@ def test_a_batch_left_open_suits_the_data_and_is_kept_on_resume(copy, short_text
 def test_the_micro_batch_shrinks_and_then_blocks_are_recomputed_until_the_step_fits(text_file, tmp_path, monkeypatch):
     def fitted(room, batch, length):
         monkeypatch.setattr(fit, "memory_bytes", lambda *args: room)
-        step, *choice = fit.compile_fitting_step(learner, batch, length, None)
+        step, micro_batch, chosen = fit.compile_fitting_step(learner, batch, length, None)
         needed = sum(fit.step_memory(step))
         assert needed < room
-        return needed, choice
+        return needed, [micro_batch, chosen.model.kernels.recompute]
 
     learner = plan_job(small_run(text_file, model__context=256, model__layers=4), tmp_path).learner
     needed, choice = fitted(2**40, 64, 16)
@@ -299,6 +300,17 @@ def test_training_falls_back_past_a_damaged_checkpoint_and_never_past_the_last(u
     assert snapshot(copy) == untouched
 
 
+def test_a_run_goes_on_stacked_from_unstacked_and_back(short_text, tmp_path, monkeypatch):
+    config = small_run(short_text, model__layers=3, optimizer__lr=1e-3)
+    right = jaxgpt.train(config, tmp_path / "right").workdir
+    stopped_run(config, tmp_path / "run", 3)
+    with monkeypatch.context() as patch:
+        patch.setattr(stacks, "DEEP", 2)
+        stopped_run(config, tmp_path / "run", 7)
+    jaxgpt.train(config, tmp_path / "run")
+    chex.assert_trees_all_close(untimed(tmp_path / "run"), untimed(right), rtol=1e-3)
+
+
 def test_the_clock_saves_too(short_text, tmp_path, monkeypatch):
     def an_hour_passes(self):
         self.saved_at -= 3600 * (self.step == 2 > self.saved)
@@ -315,8 +327,8 @@ def test_the_loop_keeps_nothing_from_its_steps(short_text, tmp_path, monkeypatch
 
     counts = {}
     before(monkeypatch, "pause", count)
-    jaxgpt.train(small_run(short_text, train__steps=900, train__eval_every=300, train__save_every=300), tmp_path)
-    assert np.subtract(counts[900], counts[600]).max() < 250
+    jaxgpt.train(small_run(short_text, train__steps=3000, train__eval_every=1000, train__save_every=1000), tmp_path)
+    assert np.subtract(counts[3000], counts[2000]).max() < 700
 
 
 def test_a_containers_memory_limit_counts(tmp_path, monkeypatch):

@@ -27,6 +27,8 @@ def join(values: flags.FlagValues) -> None:
         sys.stdout = open(results, "w", encoding=sys.stdout.encoding, errors=sys.stdout.errors)  # noqa: SIM115
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         console.quiet = not hosts.is_first()
+        own = ("process_id", "coordinator_address")
+        hosts.check_agreed({f"--{name}": values[name].value for name in values if name not in own})
 
 
 def is_joined() -> bool:

@@ -136,6 +136,8 @@ class Experts(FeedForward, kind="experts"):
 
     def resolved(self, model: "Transformer") -> Any:
         self._check_choice()
+        if max(self.dense_at, default=0) >= model.layers:
+            raise UserError(f"model.mlp.dense_at has {max(self.dense_at)}, and the layers are 0 to {model.layers - 1}.")
         if all(i in self.dense_at for i in range(model.layers)):
             return SwiGlu(width=self.dense_width).resolved(model)
         width = 8 * max(1, round(_gated_width(model) / (self.active + self.shared) / 8))
@@ -143,7 +145,7 @@ class Experts(FeedForward, kind="experts"):
         filled = self.filled(
             width=width, dense_width=_gated_width(model), normalise=self.active > 1, active_groups=self.groups
         )
-        return dataclasses.replace(filled, dense_at=tuple(i for i in range(model.layers) if i in self.dense_at))
+        return dataclasses.replace(filled, dense_at=tuple(sorted(set(self.dense_at))))
 
     def at_layer(self, index: int) -> FeedForward:
         return SwiGlu(width=self.dense_width) if index in self.dense_at else self

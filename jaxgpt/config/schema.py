@@ -1,6 +1,6 @@
 """The config of a run. A field left at None is worked out after the overrides, when the run starts."""
 
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
@@ -39,6 +39,9 @@ class Train(Section):
 class Optimizer(Variant):
     """A rule for updates. All share clipping and the schedule: a linear warm-up, then a cosine."""
 
+    # If so, a deep model's blocks are updated as one stack, which compiles far faster.
+    treats_each_value_alone: ClassVar[bool] = False
+
     lr: NonNegativeFloat = 6e-4
     warmup: Fraction = 0.05  # of the steps
     floor: Fraction = 0.1  # the last rate, as a fraction of the peak
@@ -46,6 +49,8 @@ class Optimizer(Variant):
 
 
 class AdamW(Optimizer, kind="adamw"):
+    treats_each_value_alone: ClassVar[bool] = True
+
     beta1: BelowOne = 0.9
     beta2: BelowOne = 0.95
     epsilon: PositiveFloat = 1e-8

@@ -6,6 +6,9 @@ import hashlib
 import shutil
 from pathlib import Path
 
+import filelock
+
+from jaxgpt import hosts
 from jaxgpt.caches import cache_folder
 from jaxgpt.config import Data
 from jaxgpt.console import log
@@ -107,6 +110,8 @@ def _cached(
     stamps = [(file.resolve(), (s := file.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns) for file in files]
     key = repr((FORMAT_VERSION, stamps, tokenizer.digest, field, val_fraction))
     folder = cache_folder("tokens") / hashlib.sha256(key.encode()).hexdigest()[:24]
+    if hosts.count() > 1:  # of the processes that share this cache, one prepares while the others wait
+        drafts.enter_context(filelock.FileLock(folder.with_suffix(".lock"), is_singleton=True))
     with contextlib.suppress(UserError):
         return open_prepared(folder)
     shutil.rmtree(folder, ignore_errors=True)  # if it is there, it is damaged

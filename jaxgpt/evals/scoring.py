@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jaxgpt import hosts
 from jaxgpt.errors import UserError
 from jaxgpt.model import Network
 from jaxgpt.sharding import Tree, batch_shards, bucket, fetch, place
@@ -124,6 +126,8 @@ class Scorer:
                 segments[n, start:end], targets[n, end - scored : end] = segment, ids[-scored:]
                 spans.append((n, slice(end - scored, end)))
 
+        if hosts.count() > 1:
+            hosts.check_agreed({"the checksum of the text to score": zlib.crc32(np.stack([tokens, targets]).tobytes())})
         replicas = self.mesh.shape["data"]
         targets_RN = targets.reshape(replicas, -1)
         order_RN = np.argsort(targets_RN < 0, axis=1, kind="stable").astype(np.int32)  # the scored places first

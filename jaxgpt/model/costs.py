@@ -25,7 +25,7 @@ class Outline:
     def __init__(self, model: Network) -> None:
         self.model, self._copies = model, collections.Counter[str]()
         self._like: dict[str, str] = {}
-        if isinstance(model, Transformer):
+        if isinstance(model, Transformer) and model.only is None:
             config, firsts = model.config.resolved(), dict[Any, int]()
             last = config.layers - 1
             like = [i if i in (0, last) else firsts.setdefault(config.at_layer(i), i) for i in range(last + 1)]

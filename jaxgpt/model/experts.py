@@ -122,7 +122,10 @@ def rebalanced(options: Any, weights: Tree, figures: dict[str, jax.Array]) -> Tr
     def nudged(path: tuple, array: jax.Array) -> jax.Array:
         if path[-1].key != "selection_bias":
             return array
-        load_E = figures[LOAD + "/".join(key.key for key in path[:-2])]
-        return array + options.bias_rate * jnp.sign(jnp.round(1 - len(load_E) * load_E, 6))
+        block = "/".join(key.key for key in path[:-2])
+        first = block.removeprefix("stack_")
+        blocks = [block] if first == block else [f"block_{int(first) + n}" for n in range(len(array))]
+        loads = jnp.stack([figures[LOAD + name] for name in blocks]).reshape(array.shape)
+        return array + options.bias_rate * jnp.sign(jnp.round(1 - loads.shape[-1] * loads, 6))
 
     return jax.tree.map_with_path(nudged, weights)

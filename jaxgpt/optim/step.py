@@ -13,9 +13,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxgpt.config import Optimizer
 from jaxgpt.data.batches import Batch
 from jaxgpt.errors import UserError, nearest_divisors
-from jaxgpt.model import Network, create_weights
+from jaxgpt.model import Network, create_weights, stacks
 from jaxgpt.model.costs import Outline
-from jaxgpt.model.stacks import runs_to_scan, stacked, unstacked
 from jaxgpt.optim.optimizers import update_rule
 from jaxgpt.sharding import BATCH, ROWS, Layout, Spec, Tree, batch_shards, for_products, row_shards, shapes_of
 
@@ -46,7 +45,7 @@ class Learner:
 
     @functools.cached_property
     def specs(self) -> State:
-        """A Spec for every array of the state. A moment lies as its weight does; the rest is on every device."""
+        """A Spec for every stored array. A moment lies as its weight does; the rest is on every device."""
         weights = Outline(self.model).whole_specs
         by_path = dict(jax.tree.leaves_with_path(weights))
 
@@ -58,10 +57,26 @@ class Learner:
         optimizer = jax.eval_shape(update_rule(self.optimizer, 0.0, weights).init, shapes_of(weights))
         return State(weights, jax.tree.map_with_path(spec_of, optimizer))
 
+    @functools.cached_property
+    def held(self) -> State:
+        """Those of the state as `step` takes it, in which a deep model's blocks are stacked."""
+        return stacks.stacked_specs(self.specs, self._held_runs)
+
+    @property
+    def _held_runs(self) -> stacks.Runs:
+        return stacks.runs_to_scan(self.model) if self.optimizer.treats_each_value_alone else {}
+
+    def hold(self, stored: Tree) -> Tree:
+        """From the one form to the other. It uses up its argument, as `release` does."""
+        return stacks.stacked(stored, self._held_runs, stacks.move_into_stack)
+
+    def release(self, held: Tree) -> Tree:
+        return stacks.unstacked(held, self._held_runs, stacks.move_out_of_stack)
+
     def create_state(self, seed: int) -> State:
-        weights = create_weights(self.specs.weights, self.layout, seed)
-        init = update_rule(self.optimizer, 0.0, self.specs.weights).init
-        return State(weights, jax.jit(init, out_shardings=self.layout.shardings(self.specs.optimizer))(weights))
+        weights = self.hold(create_weights(self.specs.weights, self.layout, seed))
+        init = update_rule(self.optimizer, 0.0, self.held.weights).init
+        return State(weights, jax.jit(init, out_shardings=self.layout.shardings(self.held.optimizer))(weights))
 
     def step(
         self, state: State, batch: Batch, rate: jax.Array, key_data: jax.Array, micro_batch: int
@@ -75,7 +90,7 @@ class Learner:
             grad_norm = optax.tree.norm(grads)
             if self.optimizer.clip is not None:
                 grads, _ = optax.clip_by_global_norm(self.optimizer.clip).update(grads, optax.EmptyState())
-            rule = update_rule(self.optimizer, rate, self.specs.weights)
+            rule = update_rule(self.optimizer, rate, self.held.weights)
             updates, optimizer = rule.update(grads, state.optimizer, state.weights)
             weights = self.model.after_update(optax.apply_updates(state.weights, updates), figures)
             return State(weights, optimizer), Metrics(figures.pop("loss"), grad_norm, figures)
@@ -104,13 +119,12 @@ class Learner:
         by_replica = jax.vmap(accumulate, spmd_axis_name="data")(self._grouped((*batch, keys_B), micro_batch))
         grads, figures = jax.tree.map(lambda array: array.sum(axis=0), by_replica)
         figures = {name: mean.total / jnp.maximum(mean.weight, 1) for name, mean in figures.items()}
-        return figures, unstacked(grads, runs_to_scan(self.model))
+        return figures, grads if self._held_runs else stacks.unstacked(grads, stacks.runs_to_scan(self.model))
 
     def working_copy(self, weights: Tree) -> tuple[Tree, Tree]:
         """The weights and their Specs, with the blocks to be scanned in stacks, already in the type of the products."""
-        runs = runs_to_scan(self.model)
-        specs = stacked(self.specs.weights, runs, lambda *specs: specs[0].stacked(len(specs)))
-        weights = stacked(weights, runs, lambda *arrays: jnp.stack(arrays))
+        runs = stacks.runs_to_scan(self.model)
+        specs, weights = stacks.stacked_specs(self.specs.weights, runs), stacks.stacked(weights, runs)
         for name in runs:
             cast = for_products(specs[name], self.model.kernels.dtype)
             weights[name] = jax.tree.map(lambda array, spec: array.astype(spec.dtype), weights[name], cast)
@@ -133,17 +147,17 @@ class Learner:
         everywhere = NamedSharding(self.layout.mesh, PartitionSpec())
         step = jax.jit(
             functools.partial(self.step, micro_batch=micro_batch),
-            out_shardings=(self.layout.shardings(self.specs), everywhere),
+            out_shardings=(self.layout.shardings(self.held), everywhere),
             donate_argnums=0,
             keep_unused=True,
         )
         rate = jax.ShapeDtypeStruct((), jnp.float32, sharding=everywhere)
         key_data = jax.ShapeDtypeStruct((2,), jnp.uint32, sharding=everywhere)
-        state = jax.tree.map(self.layout.placed, self.specs)
+        state = jax.tree.map(self.layout.placed, self.held)
         return step.trace(state, self._batch_shapes(batch, length), rate, key_data)
 
     def compile_score(self, batch: int, length: int) -> jax.stages.Compiled:
-        weights = jax.tree.map(self.layout.placed, self.specs.weights)
+        weights = jax.tree.map(self.layout.placed, self.held.weights)
         everywhere = NamedSharding(self.layout.mesh, PartitionSpec())
         lowered = jax.jit(self.score, out_shardings=everywhere).lower(weights, self._batch_shapes(batch, length))
         return lowered.compile(dict(self.model.kernels.compiler_options))

@@ -18,7 +18,7 @@ from jax.sharding import AbstractMesh
 from jaxgpt.kernels import Kernels
 from jaxgpt.kernels.attention import CAUSAL
 from jaxgpt.model.costs import Outline
-from jaxgpt.model.stacks import runs_to_scan, stacked
+from jaxgpt.model.stacks import runs_to_scan, stacked_specs
 from jaxgpt.sharding import MESH_AXIS, Spec, abstract_mesh, for_products, shapes_of
 
 _VIEWS = {"reshape", "squeeze", "sharding_constraint", "stop_gradient", "copy", "pvary"}
@@ -50,7 +50,7 @@ class Pass:
         model = model.clone(kernels=dataclasses.replace(model.kernels, recompute=recompute))
         self._copies = outline.copies
         if runs := runs_to_scan(model):  # then the whole model traces as fast as its outline
-            specs = stacked(outline.whole_specs, runs, lambda *specs: specs[0].stacked(len(specs)))
+            specs = stacked_specs(outline.whole_specs, runs)
             specs |= {name: for_products(specs[name], model.kernels.dtype) for name in runs}
             model, self._copies = model.clone(only=None), lambda names: 1
 

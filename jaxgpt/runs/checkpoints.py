@@ -1,12 +1,13 @@
 """Checkpoints through orbax: `checkpoints/STEP/` holds the weights and the optimizer's state, unpadded.
 
-While one is written or deleted, a file `STEP.partial` stands beside it, and it does not count. Object stores cannot
-rename a folder, so this is what makes both steps safe from a kill.
+Its checksums are written last and deleted first, and meanwhile a file `STEP.partial` stands beside it. That tells an
+unfinished checkpoint from a damaged one with no renaming of folders, which object stores lack.
 """
 
 import concurrent.futures
 import contextlib
 import os
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,7 @@ from jaxgpt.runs.folder import CHECKPOINTS
 from jaxgpt.runs.metrics import best_step, read_metrics, series
 from jaxgpt.sharding import Layout, Tree
 
-PARTIAL, DAMAGED = ".partial", ".damaged"
+PARTIAL = ".partial"
 
 
 def _path(folder: Path, name: str | int = "") -> epath.Path:
@@ -36,9 +37,13 @@ def _names(folder: Path) -> set[str]:
 
 
 def saved_steps(folder: Path) -> list[int]:
-    """The steps whose checkpoints were finished, and have not been found damaged."""
+    """The steps whose checkpoints were finished."""
     names = _names(folder)
-    return sorted(int(n) for n in names if n.isdecimal() and not {n + PARTIAL, n + DAMAGED} & names)
+    return sorted(int(n) for n in names if n.isdecimal() and (n + PARTIAL not in names or _has_checksums(folder, n)))
+
+
+def _has_checksums(folder: Path, step: int | str) -> bool:
+    return (_path(folder, step) / checksums.MANIFEST).exists()
 
 
 def choose_step(folder: Path, choice: str | int) -> int:
@@ -61,13 +66,12 @@ def choose_step(folder: Path, choice: str | int) -> int:
 
 
 def step_to_resume(folder: Path) -> int:
-    """That of the latest whole checkpoint, or 0 if none was saved. Later ones are marked, and saved over in time."""
+    """That of the latest whole checkpoint, or 0 if none was saved. Later ones go as the run passes them."""
     faults: dict[int, str] = {}
     for step in reversed(saved_steps(folder)):
         if not (fault := checksums.damage(_path(folder, step))):
             for damaged, what in faults.items():
                 log(f"The checkpoint of step {damaged} is damaged: {what}. Falling back to step {step}.", "yellow")
-                _path(folder, f"{damaged}{DAMAGED}").write_text(what)
             return step
         faults[step] = fault
     if faults:
@@ -80,6 +84,9 @@ def step_to_resume(folder: Path) -> int:
 
 def restore(folder: Path, step: int, specs: dict[str, Tree], layout: Layout) -> dict[str, Tree]:
     """Reads the named parts of a checkpoint straight into their shards, whatever mesh wrote them."""
+    if hosts.count() > 1:
+        sums = (_path(folder, step) / checksums.MANIFEST).read_bytes() if _has_checksums(folder, step) else b""
+        hosts.check_agreed({f"the checksum of checkpoint {step}": zlib.crc32(sums)})
     try:
         arrays = ocp.load_checkpointables(_path(folder, step), jax.tree.map(layout.stored, specs))
     except Exception as error:  # orbax and tensorstore raise many kinds
@@ -97,7 +104,6 @@ class Saver:
         self._folder, self._layout, self._keep, self._val_losses = folder, layout, keep, val_losses
         self._thread = concurrent.futures.ThreadPoolExecutor(1)
         self._writing: concurrent.futures.Future | None = None
-        hosts.on_first(self._clear_partial)
 
     def save(self, step: int, arrays: dict[str, Tree], specs: dict[str, Tree]) -> None:
         """Returns once the arrays are copied off the devices. It waits for the save before."""
@@ -105,7 +111,7 @@ class Saver:
         with self._reported():
             if hosts.is_first():
                 _path(self._folder).mkdir(parents=True, exist_ok=True)
-                self._begin(step)
+                _empty(self._folder, step)
             response = ocp.save_checkpointables_async(_path(self._folder, step), self._layout.to_stored(arrays, specs))
         self._writing = self._thread.submit(self._finish, step, response, dict(self._val_losses))
 
@@ -120,32 +126,16 @@ class Saver:
         with self._thread:
             self.check(wait=True)
 
-    def _begin(self, step: int) -> None:
-        """From here on the step has no checkpoint."""
-        _path(self._folder, f"{step}{PARTIAL}").write_text("")
-        _path(self._folder, f"{step}{DAMAGED}").unlink(missing_ok=True)
-        for name in _names(self._folder) - {f"{step}{PARTIAL}"}:
-            if name == str(step) or name.startswith(f"{step}.orbax"):  # the latter is orbax's draft
-                _path(self._folder, name).rmtree()
-
     def _finish(self, step: int, response: Any, val_losses: dict[int, float]) -> None:
         response.result()
         if hosts.is_first():
-            checksums.write(_path(self._folder, step))
             _flush(_path(self._folder, step))
+            checksums.write(_path(self._folder, step))
             _path(self._folder, f"{step}{PARTIAL}").unlink()
-            steps = saved_steps(self._folder)
+            steps = [other for other in saved_steps(self._folder) if other <= step]  # any later one is damaged
             for old in set(steps[: -self._keep]) - {best_step(val_losses, steps)}:
-                self._delete(old)
-
-    def _delete(self, step: int) -> None:
-        self._begin(step)
-        _path(self._folder, f"{step}{PARTIAL}").unlink()
-
-    def _clear_partial(self) -> None:
-        for name in _names(self._folder):
-            if name.endswith(PARTIAL) and name.removesuffix(PARTIAL).isdecimal():
-                self._delete(int(name.removesuffix(PARTIAL)))
+                _empty(self._folder, old)
+                _path(self._folder, f"{old}{PARTIAL}").unlink()
 
     @contextlib.contextmanager
     def _reported(self) -> Iterator[None]:
@@ -156,6 +146,24 @@ class Saver:
                 f"A checkpoint could not be written to {self._folder}: {summary(error)}\n"
                 f"Those of steps {saved_steps(self._folder)} are whole. Mend the cause, then run the same command."
             ) from error
+
+
+def clear_unfinished(folder: Path) -> None:
+    """For the holder of the folder's lock."""
+    for name in _names(folder):
+        if name.endswith(PARTIAL) and (step := name.removesuffix(PARTIAL)).isdecimal():
+            if not _has_checksums(folder, step):
+                _empty(folder, int(step))
+            _path(folder, name).unlink()
+
+
+def _empty(folder: Path, step: int) -> None:
+    """Leaves the step with no checkpoint, and marked as partial."""
+    _path(folder, f"{step}{PARTIAL}").write_text("")
+    (_path(folder, step) / checksums.MANIFEST).unlink(missing_ok=True)
+    for name in _names(folder):
+        if name == str(step) or name.startswith(f"{step}.orbax"):  # the latter is orbax's draft
+            _path(folder, name).rmtree()
 
 
 def _flush(checkpoint: epath.Path) -> None:

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from etils import epath
 
+from jaxgpt.files import write_whole
+
 MANIFEST = "checksums.json"
 
 
@@ -16,7 +18,7 @@ def write(checkpoint: epath.Path) -> None:
     sums = _sums(checkpoint, sorted("/".join(file.parts[depth:]) for file in files))
     if not sums or not all(sums.values()):
         raise OSError(f"{checkpoint} cannot be read back")
-    (checkpoint / MANIFEST).write_text(json.dumps(sums, separators=(",", ":")))
+    write_whole(checkpoint / MANIFEST, json.dumps(sums, separators=(",", ":")))
 
 
 def damage(checkpoint: epath.Path) -> str | None:

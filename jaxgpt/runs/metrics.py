@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from jaxgpt import hosts
-from jaxgpt.errors import UserError
+from jaxgpt.console import log
+from jaxgpt.errors import UserError, summary
 from jaxgpt.files import json_text, write_whole
 from jaxgpt.remote import is_remote
 from jaxgpt.runs.folder import METRICS
@@ -75,15 +76,18 @@ class MetricsWriter:
             if name != "step":  # of a list, such as the experts' loads, the largest
                 self._events.add_scalar(name, max(value) if isinstance(value, list) else value, line["step"])
         if time.monotonic() > self._synced + SYNC_SECONDS:
-            self.sync()
+            try:
+                self.sync()
+            except Exception as error:  # the clients have many kinds, and a short outage should not end a run
+                log(f"The metrics could not be written for now: {summary(error)}", "yellow")
 
     def sync(self) -> None:
         """Called before a save, so that a checkpoint never outlives the lines that lead up to it."""
         if self._writes:
+            self._synced = time.monotonic()
             os.fsync(self._file.fileno())
             for file in self._local.iterdir() if self._local is not self._folder else []:
                 (self._folder / file.name).write_bytes(file.read_bytes())
-            self._synced = time.monotonic()
 
     def close(self) -> None:
         self._resources.close()

@@ -60,7 +60,7 @@ def check_state_fits(learner: Learner) -> None:
 class Fitted(NamedTuple):
     step: jax.stages.Compiled
     micro_batch: int
-    recomputes: bool
+    learner: Learner  # which may now recompute its blocks
 
 
 def compile_fitting_step(
@@ -83,7 +83,7 @@ def compile_fitting_step(
         else:
             state, scratch = step_memory(step)
             if (needed := state + scratch) <= room:
-                return Fitted(step, micro_batch, kernels.recompute)
+                return Fitted(step, micro_batch, learner)
             smaller = micro_batch * (room - state) / scratch
         candidates = [n for n in candidates if n <= max(1, smaller)]
     if micro_batch == 1 and not kernels.recompute and isinstance(learner.model.config, Transformer):

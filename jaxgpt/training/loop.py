@@ -147,7 +147,9 @@ class Loop:
         if not _all_finite(self.state):
             self.diverged("the update made the weights or their moments not finite", self.step)
         self.metrics.sync()
-        self.saver.save(self.step, self.state._asdict(), self.learner.specs._asdict())
+        stored = self.learner.release(self.state)
+        self.saver.save(self.step, stored._asdict(), self.learner.specs._asdict())
+        self.state = self.learner.hold(stored)
         self.saved, self.saved_at = self.step, time.monotonic()
 
     def diverged(self, what: str, step: int) -> NoReturn:

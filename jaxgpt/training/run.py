@@ -1,6 +1,7 @@
 """`train`: starts or resumes a run, from the checks to the plot."""
 
 import contextlib
+import dataclasses
 import os
 import time
 
@@ -12,7 +13,7 @@ from jaxgpt.console import console, gibibytes, log, plural
 from jaxgpt.errors import UserError
 from jaxgpt.optim.step import State
 from jaxgpt.remote import any_path
-from jaxgpt.runs.checkpoints import restore, step_to_resume
+from jaxgpt.runs.checkpoints import clear_unfinished, restore, step_to_resume
 from jaxgpt.runs.folder import CONFIG, PLOT, Record, locked, write_record
 from jaxgpt.runs.metrics import read_metrics, series
 from jaxgpt.runs.plot import plot_loss
@@ -55,6 +56,7 @@ def _open_earlier(job: Job, resources: contextlib.ExitStack) -> tuple[int, bool]
     if not job.earlier:
         return 0, False
     resources.enter_context(locked(job.folder))
+    clear_unfinished(job.folder)
     step = step_to_resume(job.folder)
     validated = not len(job.corpus.val) or step in series(read_metrics(job.folder), "val_loss")
     if is_finished := step > job.steps or (step == job.steps and validated):
@@ -70,11 +72,14 @@ def _start(job: Job, step: int, resources: contextlib.ExitStack) -> Loop:
     with console.status("Compiling the step"):
         remembered = earlier.train.micro_batch if earlier and earlier.mesh == job.config.mesh else None
         fitted = compile_fitting_step(learner, job.batch, job.length, job.config.train.micro_batch, remembered)
+        learner = fitted.learner
         passes = plural(job.batch // batch_shards(learner.layout.mesh) // fitted.micro_batch, "micro-batch")
         memory = f"{gibibytes(sum(step_memory(fitted.step)))} a device, in {passes} of {fitted.micro_batch}"
-        row("Memory", memory + ", with each block recomputed" * fitted.recomputes)
+        if remembered == fitted.micro_batch and not job.config.train.micro_batch:
+            memory += ", as before"
+        row("Memory", memory + ", with each block recomputed" * learner.model.kernels.recompute)
         if step:
-            state = State(**restore(job.folder, step, learner.specs._asdict(), learner.layout))
+            state = learner.hold(State(**restore(job.folder, step, learner.specs._asdict(), learner.layout)))
         else:
             state = learner.create_state(job.config.train.seed)
 
@@ -91,4 +96,4 @@ def _start(job: Job, step: int, resources: contextlib.ExitStack) -> Loop:
             if time.monotonic() > deadline:
                 raise UserError(f"{job.folder} is not the first host's. Give a --workdir on a shared disk or in gs://.")
             time.sleep(1)
-    return Loop(job, fitted.step, fitted.micro_batch, state, step, resources)
+    return Loop(dataclasses.replace(job, learner=learner), fitted.step, fitted.micro_batch, state, step, resources)
