@@ -41,8 +41,8 @@ def join(coordinator: str | None, hosts: int | None, host: int | None) -> None:
         log(f"Waiting up to {PATIENCE} s for the other hosts.", "dim")
     # Python would handle no signal until the wait was over.
     handlers = {number: signal.signal(number, signal.SIG_DFL) for number in (signal.SIGINT, signal.SIGTERM)}
-    limits = {"heartbeat_timeout_seconds": SILENCE, "shutdown_timeout_seconds": SILENCE}
-    jax.distributed.initialize(initialization_timeout=PATIENCE, **limits | options)
+    options |= {"heartbeat_timeout_seconds": SILENCE, "shutdown_timeout_seconds": SILENCE}
+    jax.distributed.initialize(initialization_timeout=PATIENCE, **options)
     jax.devices()  # which waits for all hosts, so it must not come at a time when only one of them works
     for number, handler in handlers.items():
         signal.signal(number, handler)
