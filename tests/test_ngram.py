@@ -86,7 +86,9 @@ def test_searching_for_a_target_equals_the_whole_row_also_past_one_block():
 
 
 def run_config(source, **changes):
-    changes = {"data.source": str(source), "model.context": 32} | {k.replace("__", "."): v for k, v in changes.items()}
+    changes = {"data.source": str(source), "model.context": 32, "train.batch": 4} | {
+        k.replace("__", "."): v for k, v in changes.items()
+    }
     return config.override(config.load_experiment("ngram"), changes)
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import jax
 
-from jaxgpt.config import Config, Mesh, from_dict, override, to_dict
+from jaxgpt.config import Config, Mesh, Ngram, from_dict, override, to_dict
 from jaxgpt.data.batches import count_windows
 from jaxgpt.data.corpus import Corpus, open_corpus
 from jaxgpt.errors import UserError
@@ -54,7 +54,7 @@ def settled(config: Config, folder: Path) -> tuple[Config, int, Record | None]:
     config = override(config, {"model": config.model.resolved(), "train.length": length})
     if earlier := earlier_record(folder):
         # A run keeps the batch that was chosen for it, though on other devices the choice would differ.
-        if batch := config.train.batch or earlier.config.train.batch:
+        if not isinstance(config.model, Ngram) and (batch := config.train.batch or earlier.config.train.batch):
             config = _with_batch(config, batch)
         check_same_config(folder, earlier.config, config, "model.vocab")
     return config, length, earlier
