@@ -150,6 +150,7 @@ def test_eval_of_a_prepared_side_and_of_an_export_give_the_runs_validation_loss(
     assert other["tokens"] == prepared["train_tokens"] - 1 and other["loss"] > scored["loss"]
 
 
+@pytest.mark.slow
 def test_char_cpu_matches_nanogpt(real_data, tmp_path):
     source = f"--config.data.source={real_data / 'shakespeare.txt'}"
     done = run("--config=char_cpu", source, f"--workdir={tmp_path}", "--json", JAX_DISABLE_MOST_OPTIMIZATIONS="0")

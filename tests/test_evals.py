@@ -2,7 +2,6 @@ import dataclasses
 import json
 import math
 import tracemalloc
-from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -107,10 +106,14 @@ def test_perplexity_weighs_every_token_alike(lm, tmp_path, stride):
     assert result == pytest.approx(right, rel=1e-4)
 
 
-def test_memory_does_not_grow_with_the_file(lm, tmp_path):
+def test_memory_does_not_grow_with_the_file(lm, tmp_path, monkeypatch):
+    scorer = lm.scorer
+    monkeypatch.setattr(
+        type(scorer), "scores", lambda _, requests, done: (done(r) or Score(-1.0, False) for r in requests)
+    )
+
     def peak(megabytes):
         (tmp_path / "long.txt").write_text("some words here " * 2**16 * megabytes)
-        scorer = SimpleNamespace(scores=lambda requests, done: (done(r) or Score(-1.0, False) for r in requests))
         tracemalloc.start()
         assert open_task("perplexity", tmp_path / "long.txt", lm.source).run(scorer)["tokens"] == megabytes * 2**20 - 1
         most = tracemalloc.get_traced_memory()[1]

@@ -237,6 +237,7 @@ def test_a_model_too_large_for_one_device_decodes_over_the_mesh(monkeypatch):
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="uses virtual CPU devices")
+@pytest.mark.slow
 def test_experts_and_latents_decode_and_score_over_a_mesh():
     single, spread = (language_model(MODELS["deepseek"], mesh=m) for m in (None, Mesh(data=2, expert=3, tensor=2)))
     assert spread.generate(PROMPTS, max_new_tokens=9) == single.generate(PROMPTS, max_new_tokens=9)

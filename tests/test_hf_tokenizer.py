@@ -116,6 +116,7 @@ def test_a_long_chat_drops_its_oldest_turns_and_keeps_the_system_message(monkeyp
     assert seen == "system: S\nuser: 7\nassistant: 7\nuser: 8\nassistant:"
 
 
+@pytest.mark.slow
 def test_a_run_takes_gpt1s_tokenizer_along_and_writes_words_apart(text_file, tmp_path):
     with skipped_if_offline():
         run = jaxgpt.train(small_run(text_file, data__tokenizer="gpt1", train__steps=20), tmp_path / "run").workdir

@@ -48,6 +48,7 @@ def test_the_ladder_gives_a_table_and_a_plot(text_file, tmp_path):
         ("mla_small", {"model.mlp": "experts", "model.mlp.count": 8, "model.mlp.active": 2, "model.mtp_heads": 1}),
     ],
 )
+@pytest.mark.slow
 def test_other_architectures_learn_real_text(real_data, tmp_path, name, changes):
     small = {"model.context": 32} | ({} if name == "bengio_mlp" else {"model.layers": 1, "model.width": 48})
     run = {"data.source": str(real_data / "shakespeare.txt"), "data.tokenizer": "bytes", "optimizer.lr": 0.01}

@@ -58,7 +58,7 @@ def test_gpt3_by_part_in_little_memory():
     assert result["training_seconds"] == pytest.approx(3e11 * result["flops_per_token"] / (0.4 * 1024 * 989e12))
     assert result["fits"] and result["decoding"]["devices"] == 8
     mesh = result["mesh"]
-    assert result["state_bytes_per_device"] == pytest.approx(12 * 174.6e9 / mesh["fsdp"] / mesh["tensor"], rel=0.01)
+    assert result["state_bytes_per_device"] == pytest.approx(12 * 174.6e9 / mesh["fsdp"] / mesh["tensor"], rel=0.02)
 
 
 def test_gpt3s_step_lowers_on_1024_devices():

@@ -40,7 +40,9 @@ def optimised():
     jax.config.update("jax_disable_most_optimizations", before)
 
 
-@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M", "distilbert/distilgpt2", GPT2])
+@pytest.mark.parametrize(
+    "name", ["HuggingFaceTB/SmolLM2-135M", pytest.param("distilbert/distilgpt2", marks=pytest.mark.slow), GPT2]
+)
 def test_logits_and_greedy_tokens_equal_transformers(pretrained, name):
     lm = pretrained(name)
     oracle = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
@@ -71,6 +73,7 @@ def test_gpt2s_published_figures(pretrained, real_data):
     assert hellaswag == {"examples": 50, "accuracy": 12 / 50, "accuracy_norm": 10 / 50}
 
 
+@pytest.mark.slow
 def test_the_harness_gives_the_same_figures(pretrained, real_data, tmp_path):
     pretrained(GPT2)
     source = {"dataset_path": "json", "dataset_kwargs": {"data_files": {"test": str(real_data / "lambada.jsonl")}}}

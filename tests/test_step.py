@@ -46,7 +46,11 @@ def on_one_device():
 
 @pytest.mark.parametrize(
     ("data", "fsdp", "tensor", "micro_batch"),
-    [(1, 1, 1, 1), (1, 1, 1, 8), (3, 1, 1, 2), (1, 3, 1, 4), (1, 1, 3, 24), (2, 2, 2, 3), (2, 3, 2, 1), (2, 2, 3, 6)],
+    [(1, 1, 1, 1), (3, 1, 1, 2), (2, 3, 2, 1), (2, 2, 3, 6)]
+    + [
+        pytest.param(*sizes, marks=pytest.mark.slow)
+        for sizes in [(1, 1, 1, 8), (1, 3, 1, 4), (1, 1, 3, 24), (2, 2, 2, 3)]
+    ],
 )
 def test_updates_are_the_same_for_any_mesh_and_micro_batch(data, fsdp, tensor, micro_batch):
     learner = learner_on(data, fsdp, tensor, model=DROPOUT)

@@ -42,6 +42,7 @@ def test_megablox_equals_the_reference(interpreted, chosen):
     chex.assert_trees_all_close(ours, right, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_both_give_the_references_update_on_a_mesh(interpreted):
     model = dataclasses.replace(MODELS["windowed_experts"], layers=1)
     ours = learner_on(

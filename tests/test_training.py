@@ -300,6 +300,7 @@ def test_training_falls_back_past_a_damaged_checkpoint_and_never_past_the_last(u
     assert snapshot(copy) == untouched
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_stacked_from_unstacked_and_back(short_text, tmp_path, monkeypatch):
     config = small_run(short_text, model__layers=3, optimizer__lr=1e-3)
     right = jaxgpt.train(config, tmp_path / "right").workdir
@@ -320,6 +321,7 @@ def test_the_clock_saves_too(short_text, tmp_path, monkeypatch):
     assert saved_steps(tmp_path) == [3, 5, 10]
 
 
+@pytest.mark.slow
 def test_the_loop_keeps_nothing_from_its_steps(short_text, tmp_path, monkeypatch):
     def count(self):
         gc.collect()
