@@ -1,6 +1,7 @@
 import gc
 import json
 import math
+import os
 import shutil
 import signal
 
@@ -310,6 +311,21 @@ def test_a_run_goes_on_stacked_from_unstacked_and_back(short_text, tmp_path, mon
         stopped_run(config, tmp_path / "run", 7)
     jaxgpt.train(config, tmp_path / "run")
     chex.assert_trees_all_close(untimed(tmp_path / "run"), untimed(right), rtol=1e-3)
+
+
+def test_a_disk_that_fills_under_the_logs_stops_the_run_and_says_what_is_whole(short_text, tmp_path, monkeypatch):
+    def fill(self):
+        if self.step == 8:
+            self.saver.check(wait=True)
+            with open("/dev/full", "wb") as full:
+                os.dup2(full.fileno(), self.metrics._file.fileno())
+
+    if not os.path.exists("/dev/full"):
+        pytest.skip("needs /dev/full")
+    before(monkeypatch, "report", fill)
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)  # which a device refuses
+    with pytest.raises(UserError, match=r"is full.*\[5\] are whole"):
+        jaxgpt.train(small_run(short_text), tmp_path)
 
 
 def test_the_clock_saves_too(short_text, tmp_path, monkeypatch):

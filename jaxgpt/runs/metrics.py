@@ -54,7 +54,9 @@ class MetricsWriter:
         self._resources, self._writes = contextlib.ExitStack(), hosts.is_first()
         if not self._writes:
             return
-        import tensorboardX  # slow, and only training needs it
+        # Slow, and only training needs it. Its SummaryWriter has a thread that dies on a full disk, and then blocks us.
+        from tensorboardX.event_file_writer import EventsWriter
+        from tensorboardX.proto.event_pb2 import Event
 
         self._folder = self._local = folder
         if is_remote(folder):
@@ -62,7 +64,9 @@ class MetricsWriter:
         write_whole(self._local / METRICS, "".join(json_text(line) + "\n" for line in kept))
         self._file = self._resources.enter_context(open(self._local / METRICS, "a", buffering=1, encoding="utf-8"))  # noqa: SIM115
         # An absolute path, since tensorboardX takes what stands before a colon for a cloud's name.
-        self._events = tensorboardX.SummaryWriter(str(self._local.absolute()), purge_step=step + 1, flush_secs=10)
+        self._events = EventsWriter(str(self._local.absolute() / "events"))
+        self._event = Event
+        self._events.write_event(Event(step=step + 1, session_log={"status": "START"}))  # hides the later steps
         self._resources.callback(self.sync)
         self._resources.callback(self._events.close)
         self._synced = time.monotonic()
@@ -72,9 +76,12 @@ class MetricsWriter:
         if not self._writes:
             return
         self._file.write(json_text(line) + "\n")
-        for name, value in line.items():
-            if name != "step":  # of a list, such as the experts' loads, the largest
-                self._events.add_scalar(name, max(value) if isinstance(value, list) else value, line["step"])
+        # Of a list, such as the experts' loads, the largest.
+        values = [
+            {"tag": k, "simple_value": max(v) if isinstance(v, list) else v} for k, v in line.items() if k != "step"
+        ]
+        self._events.write_event(self._event(wall_time=time.time(), step=line["step"], summary={"value": values}))
+        self._events.flush()
         if time.monotonic() > self._synced + SYNC_SECONDS:
             try:
                 self.sync()

@@ -2,8 +2,11 @@
 
 import contextlib
 import dataclasses
+import errno
 import os
 import time
+from collections.abc import Iterator
+from pathlib import Path
 
 from jaxgpt import hosts
 from jaxgpt.caches import keep_compiled_programs
@@ -13,7 +16,7 @@ from jaxgpt.console import console, gibibytes, log, plural
 from jaxgpt.errors import UserError
 from jaxgpt.optim.step import State
 from jaxgpt.remote import any_path
-from jaxgpt.runs.checkpoints import clear_unfinished, restore, step_to_resume
+from jaxgpt.runs.checkpoints import clear_unfinished, restore, saved_steps, step_to_resume
 from jaxgpt.runs.folder import CONFIG, PLOT, Record, locked, write_record
 from jaxgpt.runs.metrics import read_metrics, series
 from jaxgpt.runs.plot import plot_loss
@@ -40,7 +43,7 @@ def train(config: Config | str | os.PathLike, workdir: str | os.PathLike) -> Res
     hosts.check_agreed(fields | contents | {"whether the workdir holds a run": bool(job.earlier)})
     keep_compiled_programs()
     stopped_by = None
-    with contextlib.ExitStack() as resources:
+    with _full_disk_reported(folder), contextlib.ExitStack() as resources:
         step, is_finished = hosts.on_first(lambda: _open_earlier(job, resources))
         if not is_finished:
             loop = _start(job, step, resources)
@@ -49,6 +52,19 @@ def train(config: Config | str | os.PathLike, workdir: str | os.PathLike) -> Res
     if step:
         hosts.on_first(lambda: None if is_finished and (folder / PLOT).exists() else plot_loss(folder))
     return result_of(folder, job.corpus, job.length, step, stopped_by)
+
+
+@contextlib.contextmanager
+def _full_disk_reported(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise UserError(
+            f"The disk of {folder} is full. The checkpoints of steps {saved_steps(folder)} are whole.\n"
+            "Make room, and run the same command; a lower train.keep needs less."
+        ) from error
 
 
 def _open_earlier(job: Job, resources: contextlib.ExitStack) -> tuple[int, bool]:
