@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from jax.sharding import AbstractMesh
@@ -113,32 +113,16 @@ class Planner:
 
     def fewest(self, count: int) -> Fit:
         """On the first power of two from `count` on that holds it. Failing that, the try that came nearest."""
-        tries, refusal = [], None
-        for power in range((count - 1).bit_length(), MOST_DEVICES.bit_length()):
-            try:
-                tries.append(self.training(self._asked_devices * 2**power))
-            except UserError as error:
-                refusal = refusal or error
-            if tries and tries[-1].fits:
-                break
-        if not tries:
-            raise refusal or UserError(f"A plan takes at most {MOST_DEVICES:,} devices.")
-        return min(tries, key=lambda fit: (not fit.fits, fit.state + fit.work))
+        powers = range((count - 1).bit_length(), MOST_DEVICES.bit_length())
+        if not powers:
+            raise UserError(f"A plan takes at most {MOST_DEVICES:,} devices.")
+        return _first_that_fits(functools.partial(self.training, self._asked_devices * 2**power) for power in powers)
 
     def training(self, count: int) -> Fit:
         """The config's own mesh, if it has one. If not, the one with the smallest replica, which talks the least."""
-        tries, refusal = [], None
         first = self.config.train.micro_batch or 1
-        for recompute, mesh in itertools.product([False, True][: 1 + (first == 1)], self._meshes(count)):
-            try:
-                tries.append(self._on(mesh, first, recompute))
-            except UserError as error:
-                refusal = refusal or error
-            if tries and tries[-1].fits:
-                break
-        if not tries:
-            raise refusal or AssertionError
-        best = min(tries, key=lambda fit: (not fit.fits, fit.state + fit.work))
+        ways = itertools.product([False, True] if first == 1 else [False], self._meshes(count))
+        best = _first_that_fits(functools.partial(self._on, mesh, first, recompute) for recompute, mesh in ways)
         if not best.fits or self.config.train.micro_batch:
             return best
         sizes = micro_batches(best.batch // batch_shards(best.mesh), self.length, self.chip.platform)
@@ -188,6 +172,21 @@ class Planner:
         layout = Layout(mesh, self.outline.model.kernels.vocab_multiple)
         layout.check(self.outline.specs, self.model.key_heads)
         return self.outline.total(specs, layout.bytes_per_device)
+
+
+def _first_that_fits(attempts: Iterable[Callable[[], Fit]]) -> Fit:
+    """Failing that, the one that needs the least. If every attempt is refused, so is this, for the first's reason."""
+    misfits, refusals = [], []
+    for attempt in attempts:
+        try:
+            if (fit := attempt()).fits:
+                return fit
+            misfits.append(fit)
+        except UserError as error:
+            refusals.append(error)
+    if not misfits:
+        raise refusals[0]
+    return min(misfits, key=lambda fit: fit.state + fit.work)
 
 
 def _replicas(size: int, data: int, *, by_tensor: bool) -> list[AbstractMesh]:
