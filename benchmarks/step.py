@@ -29,13 +29,12 @@ ROUNDS = flags.DEFINE_integer("rounds", 2, "Turns for each side and batch.")
 def time_baseline(config: Config, timings: int, steps: int) -> dict:
     from torch_gpt import time_steps
 
-    from jaxgpt.data.batches import prefetched, training_batches
+    from jaxgpt.data.batches import prefetched
     from jaxgpt.data.corpus import open_corpus
 
     train = config.train
     with contextlib.ExitStack() as drafts:
-        tokens = open_corpus(config.data, train.length, drafts).train
-    batches = training_batches(tokens, train.batch, train.length, train.seed, train.steps)
+        batches = open_corpus(config.data, drafts).feed(train.length).training(train.batch, train.seed, train.steps)
     return time_steps(config, prefetched(batches), timings, steps)
 
 

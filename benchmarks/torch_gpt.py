@@ -75,7 +75,7 @@ def time_steps(config: Config, batches: Iterator, timings: int, steps: int) -> d
     for _ in range(timings):
         began, tokens = time.perf_counter(), 0
         for _ in range(steps):
-            tokens_BT, targets_BT = map(place, next(batches))
+            tokens_BT, targets_BT = map(place, next(batches)[:2])
             with torch.autocast(device, torch.bfloat16, enabled=on_gpu):
                 loss = loss_of(tokens_BT, targets_BT)
             loss.backward()

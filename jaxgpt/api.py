@@ -23,12 +23,12 @@ from jaxgpt.generate.decoding import Decoder
 from jaxgpt.generate.loop import fill
 from jaxgpt.generate.options import Options, read_options
 from jaxgpt.generate.text import Continuation
-from jaxgpt.hf.chat import Message, chat_tokenizer, encode_chat
 from jaxgpt.hf.export import write_model
 from jaxgpt.loading import Source, load_weights, named_dtype, open_model
 from jaxgpt.model import Network
 from jaxgpt.sharding import Tree, bucket, fetch, row_shards
 from jaxgpt.tokenizer import Tokenizer
+from jaxgpt.tokenizer.chat import Message, check_chats, encode_chat
 
 Prompt = str | Sequence[int]
 
@@ -67,7 +67,8 @@ class LanguageModel:
 
     def chat(self, messages: Sequence[Message], **options: Any) -> Iterator[str]:
         """Streams the assistant's answer. The oldest turns are left out if the answer would have no room."""
-        tokenizer, context, kept = chat_tokenizer(self.tokenizer), self.source.window, list(messages)
+        check_chats(self.tokenizer)
+        tokenizer, context, kept = self.tokenizer, self.source.window, list(messages)
         room = context - min(read_options(options).max_new_tokens, context // 2)
         while len(ids := encode_chat(tokenizer, kept)) > room:
             turns = [n for n, message in enumerate(kept) if message["role"] == "user"]

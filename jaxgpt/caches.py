@@ -1,7 +1,13 @@
 """What jaxgpt keeps between runs to save time. All of it may be deleted."""
 
+import contextlib
+import hashlib
 import os
+import time
+from collections.abc import Callable
 from pathlib import Path
+
+WORTH_KEEPING = 1.0  # seconds of work
 
 
 def cache_folder(name: str) -> Path:
@@ -21,3 +27,21 @@ def keep_compiled_programs() -> None:
         jax.config.update("jax_compilation_cache_dir", str(folder))
         # Start-up is many short compiles, and JAX skips those under a second by default.
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.0)
+
+
+def digest_of(*facts: object) -> str:
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:24]
+
+
+def remembered(key: str, work: Callable[[], str]) -> str:
+    """The result of `work`, which is kept under `key` if it took long."""
+    path, began = cache_folder("results") / key, time.monotonic()
+    with contextlib.suppress(OSError):
+        return path.read_text("utf-8")
+    result = work()
+    if time.monotonic() > began + WORTH_KEEPING:
+        with contextlib.suppress(OSError):  # a read-only home costs time, and nothing else
+            path.parent.mkdir(parents=True, exist_ok=True)
+            (draft := path.with_suffix(f".{os.getpid()}")).write_text(result, "utf-8")
+            draft.replace(path)
+    return result

@@ -22,14 +22,14 @@ def log(message: str, style: str | None = None) -> None:
 
 
 @contextlib.contextmanager
-def counting(label: str, total: int) -> Iterator[Callable[[int], None]]:
+def counting(label: str, total: float) -> Iterator[Callable[[float], None]]:
     """Gives a function that moves a progress bar on. When piped, a line is logged every half minute instead."""
     from rich.progress import Progress
 
     bar = Progress(console=console, transient=True)
     task, logged = bar.add_task(label, total=total), time.monotonic()
 
-    def advance(amount: int) -> None:
+    def advance(amount: float) -> None:
         nonlocal logged
         bar.advance(task, amount)
         if not console.is_interactive and time.monotonic() > logged + 30:

@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from jaxgpt.errors import UserError
@@ -42,24 +42,32 @@ def check_unused(out: Path) -> None:
         raise UserError(f"{out} exists already and holds other files. Choose a new or empty folder for --out.")
 
 
-@contextlib.contextmanager
-def appearing_whole(folder: Path, *, shared: bool = False) -> Iterator[Path]:
-    """A draft folder, whose files become those of `folder` if the block ends well, and otherwise leave no trace.
+def remover(folder: Path) -> Callable[[], None]:
+    """Asked for before `folder` is made. It removes that, and the parents made for it that hold nothing else."""
+    new_parents = [parent for parent in folder.absolute().parents if not parent.exists()]
 
-    `shared` says that other processes may be making the same folder, and that the first to finish counts.
-    """
-    folder = folder.resolve()
-    existed = folder.is_dir()  # it may be a mount, or someone's working directory, so it is filled and not replaced
-    new_parents = [parent for parent in folder.parents if not parent.exists()]
-    draft = (folder if existed else folder.parent) / f".{folder.name}.{uuid.uuid4().hex[:8]}.partial"
-    draft.mkdir(parents=True)
-    try:
-        yield draft
-        with contextlib.suppress(OSError) if shared else contextlib.nullcontext():
-            for source, target in [(p, folder / p.name) for p in draft.iterdir()] if existed else [(draft, folder)]:
-                source.rename(target)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+    def remove() -> None:
+        shutil.rmtree(folder, ignore_errors=True)
         with contextlib.suppress(OSError):  # at the first that holds anything
             for parent in new_parents:
                 parent.rmdir()
+
+    return remove
+
+
+@contextlib.contextmanager
+def appearing_whole(folder: Path) -> Iterator[Path]:
+    """A draft folder, whose files become those of `folder` if the block ends well, and otherwise leave no trace."""
+    folder = folder.resolve()
+    existed = folder.is_dir()  # it may be a mount, or someone's working directory, so it is filled and not replaced
+    draft = (folder if existed else folder.parent) / f".{folder.name}.{uuid.uuid4().hex[:8]}.partial"
+    remove = remover(draft)
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        for source, target in (
+            [(path, folder / path.name) for path in draft.iterdir()] if existed else [(draft, folder)]
+        ):
+            source.rename(target)
+    finally:
+        remove()

@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxgpt import hosts
 from jaxgpt.config import Config, Mesh, Model, Ngram
+from jaxgpt.config.tuning import continued
 from jaxgpt.data.corpus import tokenizer_of
 from jaxgpt.errors import UserError, divisors, suggest
 from jaxgpt.hardware import memory_bytes
@@ -19,7 +20,7 @@ from jaxgpt.hf.configs import read_config
 from jaxgpt.hf.tensors import read_weights
 from jaxgpt.hub import CONFIG, ModelFiles
 from jaxgpt.kernels import choose_kernels
-from jaxgpt.model import Network, network
+from jaxgpt.model import Network, lora, network
 from jaxgpt.model.costs import Outline
 from jaxgpt.model.ngram import largest_sizes
 from jaxgpt.remote import any_path, is_remote
@@ -27,6 +28,7 @@ from jaxgpt.runs.folder import read_record
 from jaxgpt.runs.metrics import read_metrics, series
 from jaxgpt.sharding import Layout, Tree, for_products, make_mesh
 from jaxgpt.tokenizer import KNOWN_SIZES, Tokenizer, read_tokenizer
+from jaxgpt.tokenizer.bpe import bpe_size
 from jaxgpt.tokenizer.pretrained import read_pretrained
 
 DTYPES = {"float32": jnp.float32, "bfloat16": jnp.bfloat16, "bf16": jnp.bfloat16}
@@ -83,32 +85,48 @@ def open_model(name: str, checkpoint: str | int = "latest") -> Source:
     if checkpoint != "latest":
         raise UserError(f"{name} is not a run folder, so it has no checkpoints to choose from.")
     family, config = read_config(fields, name)
-    public_name = Path(name).resolve().name if Path(name).expanduser().is_dir() else name  # a card shows no local path
-    origin = f"Converted by jaxgpt from `{public_name}`, whose licence applies."
+    origin = f"Converted by jaxgpt from `{_public(name)}`, whose licence applies."
     return Source(name, config, read_pretrained(files, fields), functools.partial(read_weights, files, family), origin)
 
 
+def _public(name: str) -> str:
+    """A card shows no local path."""
+    is_a_hub_name = name.count("/") <= 1 and name[0].isalnum() and not Path(name).is_dir()
+    return name if is_a_hub_name else Path(name).resolve().name
+
+
 def _open_run(name: str, checkpoint: str | int) -> Source:
-    from jaxgpt.runs.checkpoints import choose_step, restore  # orbax is slow to import, and only runs need it
+    from jaxgpt.runs.checkpoints import BASE, check_base, choose_step, restore  # orbax is slow to import
 
     folder = any_path(name)
     with hosts.together():
-        config = read_record(folder, leaving_out="optimizer").config
-    step = hosts.on_first(lambda: choose_step(folder, checkpoint))
+        record = read_record(folder, leaving_out="optimizer")
+    config, step = record.config, hosts.on_first(lambda: choose_step(folder, checkpoint))
+    if config.lora.rank:
+        hosts.on_first(lambda: check_base(folder))
     val_loss = series(read_metrics(folder), "val_loss").get(step)
     origin = f"Trained with jaxgpt for {step:,} steps" + (
         f", to a validation loss of {val_loss:.4f}." if val_loss else "."
     )
+    if config.init_from:
+        origin += f" It started from `{_public(config.init_from)}`, whose licence applies."
 
     def read(specs: Tree, layout: Layout) -> Tree:
-        return restore(folder, step, {"weights": specs}, layout)["weights"]
+        if not config.lora.rank:
+            return restore(folder, step, {"weights": specs}, layout)["weights"]
+        base = restore(folder, BASE, {"weights": for_products(specs, jnp.float32)}, layout)["weights"]
+        adapters = restore(folder, step, {"weights": lora.adapter_specs(specs, config.lora)}, layout)["weights"]
+        return lora.merged(base, adapters, config.lora, specs)
 
-    return Source(name, config.model, read_tokenizer(folder), read, origin, step, config.train.length)
+    return Source(name, config.model, read_tokenizer(folder), read, origin, step, record.window or config.train.length)
 
 
 def described(config: Config, tokens: int = 1) -> Model:
     """The model that a run would make, with no training. A counted one is as large as `tokens` could make it."""
-    vocab = config.model.vocab or KNOWN_SIZES.get(config.data.tokenizer) or tokenizer_of(config.data).size
+    if config.init_from:
+        return continued(open_model(config.init_from, config.init_checkpoint).config, config.model, config.init_from)
+    name = config.data.tokenizer
+    vocab = config.model.vocab or KNOWN_SIZES.get(name) or bpe_size(name) or tokenizer_of(config.data).size
     model = dataclasses.replace(config.model, vocab=vocab).resolved()
     return dataclasses.replace(model, sizes=largest_sizes(model, tokens)) if isinstance(model, Ngram) else model
 

@@ -3,7 +3,6 @@
 import concurrent.futures
 import contextlib
 import glob
-import hashlib
 import importlib.util
 import os
 import re
@@ -14,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from jaxgpt.caches import cache_folder
+from jaxgpt.caches import cache_folder, digest_of
 from jaxgpt.console import console, log
 from jaxgpt.errors import UserError, summary
 
@@ -59,14 +58,14 @@ def local_source(source: str) -> str:
     store = fsspec.filesystem("gcs")
     matches = store.glob(relative) if glob.has_magic(relative) and not path.exists() else [relative]
     found = {name: info for match in matches for name, info in store.find(match, detail=True).items()}
-    mirror = cache_folder("remote") / hashlib.sha256(source.encode()).hexdigest()[:16]
+    mirror = cache_folder("remote") / digest_of(source)
     # An object's name may hold "..", or end in a slash to stand for a folder.
     wanted = {mirror / "files" / n: info for n, info in found.items() if not {"..", ""} & set(n.split("/"))}
     if not wanted:
         raise UserError(f"Nothing matches {source!r}. Give a file, a folder or a quoted glob.")
 
     def fetch(copy: Path) -> None:
-        stamp = mirror / hashlib.sha256(bytes(copy)).hexdigest()
+        stamp = mirror / digest_of(copy)
         generation = str(wanted[copy]["generation"])
         if not (copy.is_file() and stamp.is_file() and stamp.read_text() == generation):
             stamp.unlink(missing_ok=True)

@@ -1,35 +1,35 @@
 import contextlib
-import gzip
 import json
 import os
+import pickle
 import subprocess
 import sys
 
 import numpy as np
-import pyarrow
-import pyarrow.parquet
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxgpt.caches import cache_folder
-from jaxgpt.config import Data
+from jaxgpt.config import Config, override
 from jaxgpt.data import corpus as corpus_module
-from jaxgpt.data import split
-from jaxgpt.data.batches import training_batches, validation_batches
+from jaxgpt.data import draft, split
+from jaxgpt.data import prepare as preparing
 from jaxgpt.data.corpus import open_corpus
+from jaxgpt.data.forms import open_content
 from jaxgpt.data.prepare import prepare, prepare_sources
-from jaxgpt.data.tokens import TokenStream, open_prepared
+from jaxgpt.data.tokens import open_prepared
 from jaxgpt.errors import UserError
 from jaxgpt.tokenizer import Bytes, OwnTokenizer
 from tests.helpers import prose, snapshot
 
-DOCUMENTS = ["First, a\u2028line é.", "Second\nof 三.", "Third <|endoftext|>."]
-
 
 def corpus_of(source, length=4, **fields):
     with contextlib.ExitStack() as drafts:
-        return open_corpus(Data(source=source and str(source), **{"tokenizer": "bytes"} | fields), length, drafts)
+        fields = {"data.source": source, "data.tokenizer": "bytes"} | {f"data.{name}": v for name, v in fields.items()}
+        corpus = open_corpus(override(Config(), fields).data, drafts)
+        corpus.feed(length)
+        return corpus
 
 
 def ids_of(stream):
@@ -43,29 +43,6 @@ def documents_of(stream):
 def write_jsonl(path, texts):
     path.write_text("".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in texts), encoding="utf-8")
     return path
-
-
-def numbered(*sizes):
-    return TokenStream(np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1]), sum(sizes), "")
-
-
-def test_every_form_gives_the_same_tokens(tmp_path):
-    clean = write_jsonl(tmp_path / "clean.jsonl", DOCUMENTS).read_bytes()
-    (tmp_path / "as saved [1].JSONL").write_bytes(
-        b"\xef\xbb\xbf" + clean.replace(b"\n", b"\r\n\r\n").replace(b'"text"', b'"Text"') + b'{"text": null}'
-    )
-    (tmp_path / "packed.jsonl.gz").write_bytes(gzip.compress(clean))
-    table = pyarrow.table({"id": range(4), "text": [*DOCUMENTS, ""]})
-    pyarrow.parquet.write_table(table, tmp_path / "table.parquet")
-    (tmp_path / "folder/sub").mkdir(parents=True)
-    for name, text in zip(["a.txt", "b.md", "sub/c.txt"], DOCUMENTS, strict=True):
-        (tmp_path / "folder" / name).write_text(text, encoding="utf-8-sig", newline="\r\n")
-    (tmp_path / "folder/.hidden.txt").write_text("not this")
-    (tmp_path / "folder/empty.txt").touch()
-
-    expected = [i for text in DOCUMENTS for i in [*text.encode(), 256]]
-    for name in ["clean.jsonl", "as saved [1].JSONL", "packed.jsonl.gz", "table.parquet", "folder", "folder/**"]:
-        assert ids_of(corpus_of(tmp_path / name, val_fraction=0).train) == expected, name
 
 
 @pytest.mark.parametrize("run", ["run", "."])
@@ -83,36 +60,9 @@ def test_the_locale_plays_no_part(tmp_path):
     command = [sys.executable, "-m", "jaxgpt.main", "prepare", source, f"--out={tmp_path / 'out'}", "--tokenizer=bytes"]
     ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     done = subprocess.run([*command, "--val_fraction=0", "--json"], env=ascii_only, capture_output=True, check=True)
-    assert json.loads(done.stdout) == {"documents": 1, "tokens": 7, "train_tokens": 7, "val_tokens": 0}
+    counts = {"documents": 1, "tokens": 7, "train_tokens": 7, "val_tokens": 0}
+    assert json.loads(done.stdout) == counts | {"bytes_per_token": 6 / 7, "skipped": {}}
     assert ids_of(open_prepared(tmp_path / "out").train) == [*"a\u2028é".encode(), 256]
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "message"),
-    [
-        ("missing.txt", None, "Nothing matches"),
-        ("empty.txt", b"", "empty.txt is empty"),
-        ("short.txt", b"abc", "too short.*one window needs 5"),
-        ("latin.txt", b"fine\nfine\ncaf\xe9", "latin.txt, line 3: this is not UTF-8"),
-        ("wide.txt", "plain text".encode("utf-16-le"), "not UTF-8"),
-        ("bad.jsonl", b'{"text": "a"}\n\n{"text": \n', "bad.jsonl, line 3: not JSON"),
-        ("other.jsonl", b'{"id": 1, "body": "a"}\n', "no field 'text'; it has id, body"),
-        ("number.jsonl", b'{"text": 5}\n', "line 1: 'text' holds int"),
-        ("half.jsonl", b'{"text": "\\ud83d"}\n', "line 1.*half of"),
-        ("array.json", b'[{"text": "a"}]', "one object"),
-        ("torn.parquet", b"PAR1 and no more", "torn.parquet cannot be read"),
-        ("torn.txt.gz", gzip.compress(b"some text" * 99)[:-12], "torn.txt.gz cannot be read"),
-        ("table.csv", b"text\na\n", "JSON Lines or Parquet"),
-    ],
-)
-def test_bad_files_are_named_and_leave_nothing(tmp_path, monkeypatch, name, content, message):
-    monkeypatch.setenv("JAXGPT_CACHE", str(tmp_path / "cache"))
-    if content is not None:
-        (tmp_path / name).write_bytes(content)
-    before = snapshot(tmp_path)
-    with pytest.raises(UserError, match=message):
-        corpus_of(tmp_path / name)
-    assert snapshot(tmp_path) == before
 
 
 def test_the_split_is_by_content_and_stays_when_files_are_added(tmp_path):
@@ -185,7 +135,7 @@ def test_ids_past_16_bits_are_kept(tmp_path):
             return np.array([0, 65535, 65536, 100257], np.uint32)
 
     (tmp_path / "any.txt").write_text("x")
-    prepare([tmp_path / "any.txt"], tmp_path, Wide(), "text", 0.0)
+    prepare(open_content([tmp_path / "any.txt"]), tmp_path, tmp_path, Wide(), 0.0)
     assert ids_of(open_prepared(tmp_path).train) == [0, 65535, 65536, 100257, 100258]
 
 
@@ -221,35 +171,84 @@ def test_known_token_counts(gpt2, real_data):
     assert len(corpus_of(real_data / "books/val.parquet", tokenizer="gpt2", val_fraction=0).train) == 429_854
 
 
-def test_targets_are_the_next_tokens():
-    batch = training_batches(TokenStream([np.array([1, 2, 3, 4])], 5, ""), 1, 3, seed=0, steps=1)[0]
-    assert (batch.tokens_BT.tolist(), batch.targets_BT.tolist()) == ([[1, 2, 3]], [[2, 3, 4]])
+@pytest.mark.parametrize("stop", [2, 9, 23])
+@pytest.mark.parametrize("mended", [False, True])
+def test_preparing_carries_on_where_it_stopped(tmp_path, monkeypatch, stop, mended):
+    monkeypatch.setattr(draft, "MARK_SECONDS", -1)
+    monkeypatch.setattr(preparing, "TASK", 4000)
+    monkeypatch.setattr("jaxgpt.tokenizer.base.PIECE", 500)
+    (source := tmp_path / "source").mkdir()
+    write_jsonl(source / "a.jsonl", [prose(n % 4, n) for n in range(500)])
+    (source / "b.txt").write_text(prose(3000))
+    write_jsonl(source / "c.jsonl", [prose(2, n) for n in range(200)])
+    append, calls = draft.Draft.append, []
+
+    def counted(*arguments):
+        calls.append(1)
+        if len(calls) == stop:
+            raise KeyboardInterrupt
+        append(*arguments)
+
+    monkeypatch.setattr(draft.Draft, "append", counted)
+    with pytest.raises(KeyboardInterrupt):
+        prepare_sources([str(source)], tmp_path / "out", "bytes")
+    with pytest.raises(UserError, match="only partly prepared"):
+        corpus_of(tmp_path / "out")
+    with open(tmp_path / "out/.partial/train.bin", "ab") as file:
+        file.write(b"torn")
+    if mended:
+        (source / "b.txt").write_text(prose(3000, seed=1))
+    prepare_sources([str(source)], tmp_path / "out", "bytes")
+    in_two_goes = len(calls)
+    prepare_sources([str(source)], tmp_path / "right", "bytes")
+    ours, right = ({p.name: data for p, data in snapshot(tmp_path / name).items()} for name in ("out", "right"))
+    assert ours == right and json.loads(ours["tokens.json"])["skipped"] == {"with no text": 125}
+    assert mended or in_two_goes == len(calls) - in_two_goes + 1
 
 
-@pytest.mark.parametrize(("length", "windows"), [(10, 100), (7, 143)])
-def test_every_target_comes_once_an_epoch(length, windows):
-    batches = training_batches(numbered(333, 5, 663), 3, length, seed=0, steps=windows)
-    tokens, targets = (np.concatenate(part).reshape(3, -1) for part in zip(*batches, strict=True))
-    assert np.array_equal(tokens[targets >= 0] + 1, targets[targets >= 0])
-    for epoch in targets:
-        assert sorted(epoch[epoch >= 0]) == list(range(1, 1001))
+def llm_c(ids, magic=20240520, version=1, dtype="<u2"):
+    return np.array([magic, version, len(ids), *[0] * 253], "<i4").tobytes() + np.array(ids, dtype).tobytes()
 
 
-def test_the_order_is_mixed_and_follows_from_the_seed():
-    def order(seed, rows=1000):
-        batches = training_batches(numbered(1001), rows, 1, seed, steps=2000 // rows)
-        return np.concatenate([batch.tokens_BT for batch in batches]).reshape(2, 1000)
+def test_other_trainers_files_are_read_in_place(tmp_path, gpt2):
+    train, val = [50256, *range(100, 140)], [50256, 7, 8, 9]
+    for name in ("llm.c", "nanoGPT", "build"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "input.txt").write_text("not this")
+    for number, (side, ids) in enumerate([("val", val), ("train", train[:9]), ("train", train[9:])]):
+        (tmp_path / f"llm.c/fineweb_{side}_{number:06}.bin").write_bytes(llm_c(ids))
+        np.save(tmp_path / f"build/edufineweb_{side}_{number:06}.npy", np.array(ids, np.uint16))
+        with open(tmp_path / f"nanoGPT/{side}.bin", "ab") as file:
+            file.write(np.array(ids, "<u2").tobytes())
+    for name in ("llm.c", "llm.c/*.bin", "nanoGPT", "build"):
+        corpus = corpus_of(tmp_path / name, tokenizer="gpt2")
+        assert (ids_of(corpus.train), ids_of(corpus.val)) == (train, val)
+        assert not any(part.flags.owndata for part in corpus.train.parts)
+    alone = corpus_of(tmp_path / "llm.c/*train*", tokenizer="gpt2")
+    assert (ids_of(alone.train), ids_of(alone.val)) == (train[:-4], train[-4:])
+    given = corpus_of(tmp_path / "llm.c/*train*", val_source=tmp_path / "llm.c/*val*", tokenizer="gpt2")
+    assert (ids_of(given.train), ids_of(given.val)) == (train, val)
 
-    assert 0.35 < np.mean(order(0)[0, :200] < 500) < 0.65
-    assert np.array_equal(order(0), order(0, rows=8))
-    assert len({tuple(epoch) for seed in (0, 1) for epoch in order(seed)}) == 4
+    for data, tokenizer, message in [
+        (llm_c(train), "bytes", "GPT-2's tokens"),
+        (llm_c([128_000] * 9, 20240801, 7, "<u4"), "gpt2", "Llama 3's tokens"),
+        (llm_c(train)[:-2], "gpt2", "counts 41 tokens, and it has 40"),
+        (np.array(train, "<u2").tobytes(), "bytes", "holds id 50,256"),
+        (b"odd", "bytes", "not a whole token file"),
+    ]:
+        (tmp_path / "bad.bin").write_bytes(data)
+        with pytest.raises(UserError, match=message):
+            corpus_of(tmp_path / "bad.bin", tokenizer=tokenizer)
 
 
-@pytest.mark.parametrize("most", [1, 10, 95, 994, 995, 10**9])
-def test_validation_scores_the_same_tokens_at_any_batch_size(most):
-    def scored(rows):
-        targets = np.concatenate([batch.targets_BT for batch in validation_batches(numbered(996), rows, 10, most)])
-        return targets[targets >= 0].tolist()
+def test_nanogpts_characters_are_read_with_no_unpickling(tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "sprung"),)
 
-    assert scored(1) == scored(3) == scored(8)
-    assert len(set(scored(3))) == len(scored(3)) == min(most, 995)
+    (tmp_path / "meta.pkl").write_bytes(pickle.dumps({"itos": dict(enumerate("\n abé")), "trap": Trap()}))
+    (tmp_path / "train.bin").write_bytes(np.array([2, 3, 1, 4, 0], "<u2").tobytes())
+    corpus = corpus_of(tmp_path, tokenizer="chars", val_fraction=0)
+    assert corpus.tokenizer.decode(ids_of(corpus.train)) == "ab é\n" and not (tmp_path / "sprung").exists()
+    with pytest.raises(UserError, match="tokenizer=chars"):
+        corpus_of(tmp_path)

@@ -14,9 +14,9 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 import jaxgpt
 from jaxgpt.api import LanguageModel
 from jaxgpt.errors import UserError
-from jaxgpt.hf.chat import encode_chat
 from jaxgpt.tokenizer import KNOWN_SIZES, Pretrained
 from jaxgpt.tokenizer import base as own
+from jaxgpt.tokenizer.chat import encode_chat
 from tests.conftest import skipped_if_offline
 from tests.helpers import BASE, language_model, prose, small_run
 

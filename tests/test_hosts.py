@@ -10,14 +10,13 @@ import pytest
 import safetensors.numpy
 
 import jaxgpt
-from jaxgpt.data.batches import training_batches, validation_batches
 from jaxgpt.errors import UserError
 from jaxgpt.runs.checkpoints import saved_steps, step_to_resume
 from jaxgpt.runs.metrics import read_metrics
 from jaxgpt.sharding import arranged
 from tests.helpers import untimed
 from tests.processes import flags, hosts, run, run_on
-from tests.test_data import numbered
+from tests.test_batches import feed_of, numbered
 
 
 def test_a_run_moves_between_hosts_through_a_stop_and_a_loss_and_equals_one_hosts(text_file, tmp_path):
@@ -62,12 +61,13 @@ def test_hosts_that_differ_find_out_before_the_first_step(text_file, tmp_path):
 
 @pytest.mark.parametrize("count", [2, 4])
 def test_hosts_read_only_their_rows_of_the_same_batches(count):
-    stream, shares = numbered(64 * 5 + 1), np.arange(8).reshape(count, -1).tolist()
+    feed, shares = feed_of(numbered(64 * 5 + 1), 5), np.arange(8).reshape(count, -1).tolist()
     for batches in (
-        lambda only: training_batches(stream, 8, 5, seed=3, steps=8, only=only),
-        lambda only: validation_batches(stream, 8, 5, most=93, only=only),
+        lambda only: feed.training(8, seed=3, steps=8, only=only),
+        lambda only: feed.validation(feed.train[0], 8, most=93, only=only),
     ):
-        whole, parts = np.array(list(batches(None))), np.array([list(batches(only)) for only in shares])
+        arrays = np.array([[batch[:2] for batch in batches(only)] for only in [None, *shares]])
+        whole, parts = arrays[0], arrays[1:]
         assert np.array_equal(parts.max(axis=0), whole)
         assert (parts[:, :, 1] >= 0).sum() == (whole[:, 1] >= 0).sum()
 

@@ -20,8 +20,10 @@ def normal(*shape, seed, dtype=jnp.float32):
     return jnp.asarray(np.random.default_rng(seed).normal(size=shape), dtype)
 
 
-def causal(kernel, window=0, scale=0.3):
-    return functools.partial(kernel, scale=scale, window=window)
+def causal(kernel, window=0, scale=0.3, length=0):
+    """With a `length`, each of two rows has several segments."""
+    segments = jnp.arange(length) // jnp.array([[length // 3 + 1], [7]]) if length else None
+    return functools.partial(kernel, segments_BS=segments, scale=scale, window=window)
 
 
 def qkv(length, head=8, dtype=jnp.float32, value=None):
@@ -42,21 +44,22 @@ def relative_error(ours, right):
     return np.linalg.norm(ours - right) / np.linalg.norm(right)
 
 
-@pytest.mark.parametrize(("length", "window"), [(1, 0), (127, 0), (300, 0), (300, 40)])
+@pytest.mark.parametrize(("length", "window"), [(1, 0), (127, 0), (300, 0), (301, 40), (303, 40)])
 def test_blocked_attention_equals_the_reference(length, window):
     ours, right = (
-        with_gradients(causal(kernel, window), *qkv(length)) for kernel in (attention.blocked, attention.reference)
+        with_gradients(causal(kernel, window, length=length * (length % 3 == 0)), *qkv(length))
+        for kernel in (attention.blocked, attention.reference)
     )
     chex.assert_trees_all_close(ours, right, atol=2e-5)
 
 
-@pytest.mark.parametrize(("window", "value"), [(0, 8), (4, 5), (0, 11)])
+@pytest.mark.parametrize(("window", "value"), [(0, 8), (4, 8), (4, 5), (0, 11)])
 def test_the_cudnn_wrapper_lays_out_its_heads_as_jax_expects(monkeypatch, window, value):
     """JAX's own attention stands in for cuDNN's, and so is also the oracle for the reference."""
     real = jax.nn.dot_product_attention
     monkeypatch.setattr(jax.nn, "dot_product_attention", lambda *qkv, implementation, **options: real(*qkv, **options))
     ours, right = (
-        with_gradients(causal(kernel, window), *qkv(11, value=value))
+        with_gradients(causal(kernel, window, length=11 * (value != 8)), *qkv(11, value=value))
         for kernel in (attention.cudnn, attention.reference)
     )
     chex.assert_trees_all_close(ours, right, atol=2e-5)
@@ -66,20 +69,25 @@ def test_the_cudnn_wrapper_lays_out_its_heads_as_jax_expects(monkeypatch, window
 @pytest.mark.parametrize("length", [1, 127, 192])
 @pytest.mark.parametrize("head", [20, 64, 128, 192])
 @pytest.mark.parametrize(("window", "value"), [(0, None), (50, 16)])
-def test_attention_as_chosen_on_this_gpu_equals_the_reference(length, head, window, value):
+@pytest.mark.parametrize("packed", [False, True])
+def test_attention_as_chosen_on_this_gpu_equals_the_reference(length, head, window, value, packed):
     kernels = choose_kernels(Transformer(width=3 * head, heads=3), jax.devices()[0])
     assert kernels.attention == "cudnn" or kernels.note
     inputs = qkv(length, head, kernels.dtype, value)
-    ours = with_gradients(causal(attention.CAUSAL[kernels.attention], window, head**-0.5), *inputs)
+    ours = with_gradients(causal(attention.CAUSAL[kernels.attention], window, head**-0.5, length * packed), *inputs)
     right = with_gradients(
-        causal(attention.reference, window, head**-0.5), *(array.astype(jnp.float32) for array in inputs)
+        causal(attention.reference, window, head**-0.5, length * packed),
+        *(array.astype(jnp.float32) for array in inputs),
     )
     chex.assert_trees_all_close(ours, right, atol=0.1, rtol=0.03)
 
 
 def test_one_query_sees_all_the_keys_before_it():
     values = jnp.arange(4.0).reshape(1, 1, 4, 1)
-    assert attention.reference(jnp.zeros((1, 1, 1, 1, 1)), jnp.zeros((1, 1, 4, 1)), values, 1, 0).item() == 1.5
+    assert (
+        attention.reference(jnp.zeros((1, 1, 1, 1, 1)), jnp.zeros((1, 1, 4, 1)), values, scale=1, window=0).item()
+        == 1.5
+    )
 
 
 @pytest.mark.parametrize("scale", [0.3, 1000.0])

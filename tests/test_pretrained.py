@@ -13,8 +13,8 @@ import torch
 import transformers
 
 from jaxgpt import main
-from jaxgpt.hf.chat import encode_chat
 from jaxgpt.hub import ModelFiles
+from jaxgpt.tokenizer.chat import encode_chat
 
 GPT2, INSTRUCT = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = ["Hello, I'm a language model,", "The", "In a café by the harbour, two old sailors 🙂 argued about whether"]

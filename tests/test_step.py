@@ -169,7 +169,7 @@ def test_scanned_blocks_give_the_unrolled_update(monkeypatch, recompute):
     assert list(stacks.runs_to_scan(ours.model).values()) == ([range(1), range(1, 3)] if recompute else [range(3)])
     history, state, _ = take_steps(ours, 3, 0.001, (0, 1))
     chex.assert_trees_all_close(history, right, rtol=1e-3)
-    assert np.isfinite(ours.compile_score(ROWS, LENGTH)(state.weights, random_batch(ROWS)))
+    assert np.isfinite(ours.compile_score(ROWS, LENGTH)(state, random_batch(ROWS)).total)
 
 
 def test_dropout_moves_with_the_step_and_is_off_in_validation():
@@ -180,7 +180,7 @@ def test_dropout_moves_with_the_step_and_is_off_in_validation():
     batch = random_batch(ROWS, LENGTH)
     logits = full_logits(learner.model, large_weights(learner.model), batch.tokens_BT)
     losses = optax.softmax_cross_entropy_with_integer_labels(logits, np.maximum(batch.targets_BT, 0))
-    total = learner.compile_score(ROWS, LENGTH)(state.weights, jax.device_put(batch, learner.batch_sharding))
+    total = learner.compile_score(ROWS, LENGTH)(state, jax.device_put(batch, learner.batch_sharding)).total
     assert float(total) == pytest.approx(float(losses.sum(where=batch.targets_BT >= 0)), rel=1e-5)
 
 

@@ -1,19 +1,60 @@
 import huggingface_hub
 import pytest
+import tiktoken
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tokenizers import Tokenizer as Library
 
 from jaxgpt.errors import UserError
-from jaxgpt.tokenizer import FILE_NAME, Bytes, Chars, make_tokenizer, pieces, read_tokenizer
+from jaxgpt.hf.tokenizer import tokenizer_files
+from jaxgpt.tokenizer import FILE_NAME, Bytes, Chars, from_json, make_tokenizer, pieces, read_tokenizer
 from jaxgpt.tokenizer import base as tokenizers
+from tests.helpers import prose
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=60)
 
 
+SAMPLE = [prose(200), "秦川雄帝宅，函谷壯皇居。\n" * 9, "नमस्ते दुनिया 1234567  \n\n" * 9]  # noqa: RUF001
+
+
+@pytest.fixture(scope="module")
+def bpe():
+    return make_tokenizer("bpe:330", SAMPLE)
+
+
+@pytest.fixture(scope="module")
+def with_gaps(bpe):
+    """As cl100k_base is: a pattern of its own, and end-of-text among ids that no text has."""
+    pattern = r"[^\r\n\p{L}\p{N}]?+\p{L}++|\p{N}{1,3}+| ?[^\s\p{L}\p{N}]++[\r\n]*+|\s++$|\s*[\r\n]|\s+(?!\S)|\s"
+    ranks, special = {token: i for i, token in enumerate(bpe.tokens[:-1])}, {"<|endoftext|>": 331, "<|other|>": 339}
+    theirs = tiktoken.Encoding("gaps", pat_str=pattern, mergeable_ranks=ranks, special_tokens=special)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tiktoken, "get_encoding", lambda name: theirs)
+        ours = make_tokenizer("cl100k_base")
+    assert (ours.size, ours.end_of_text, ours.encode(SAMPLE[2]).tolist()) == (340, 331, theirs.encode(SAMPLE[2]))
+    return from_json(ours.to_json())
+
+
+def test_bpe_has_the_size_asked_for_and_is_the_same_each_time(bpe):
+    assert (bpe.size, bpe.end_of_text) == (330, 329) and len(bpe.encode(SAMPLE[0])) < len(SAMPLE[0]) / 2
+    assert make_tokenizer("bpe:330", SAMPLE[::-1]).digest == bpe.digest
+    with pytest.raises(UserError, match="from 257"):
+        make_tokenizer("bpe:8k")
+
+
+@seeded
+@given(st.lists(st.text() | st.sampled_from([" ", "\n", "1234567", "The cat", "秦川雄", "नमस्ते", "\x1c", "\x85"])))
+def test_an_export_gives_the_same_ids(bpe, with_gaps, words):
+    text = "".join(words)
+    for ours in (bpe, with_gaps):
+        theirs = Library.from_str(tokenizer_files(ours, 8)["tokenizer.json"])
+        assert theirs.encode(text + "<|endoftext|>").ids == [*ours.encode(text), ours.end_of_text]
+
+
 @seeded
 @given(st.text())
-def test_any_text_comes_back(gpt2, text):
-    for tokenizer in (gpt2, Bytes(), Chars.of([text])):
+def test_any_text_comes_back(gpt2, bpe, with_gaps, text):
+    for tokenizer in (gpt2, bpe, with_gaps, Bytes(), Chars.of([text])):
         ids = tokenizer.encode(text)
         assert tokenizer.decode(ids) == text
         assert all(ids < tokenizer.end_of_text)

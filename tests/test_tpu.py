@@ -29,7 +29,10 @@ def interpreted(monkeypatch):
 @pytest.mark.parametrize(("length", "window", "value"), [(127, 0, None), (300, 40, 5)])
 def test_splash_equals_the_reference(interpreted, length, window, value):
     kernels = (tpu.splash, attention.reference)
-    ours, right = (with_gradients(causal(kernel, window), *qkv(length, value=value)) for kernel in kernels)
+    ours, right = (
+        with_gradients(causal(kernel, window, length=length * bool(window)), *qkv(length, value=value))
+        for kernel in kernels
+    )
     chex.assert_trees_all_close(ours, right, atol=5e-5)
 
 

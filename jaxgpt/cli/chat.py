@@ -27,9 +27,9 @@ def main(arguments: list[str]) -> int:
     name = models.one_model(parse(FLAGS, arguments), 'jaxgpt chat MODEL --system="Be brief."')
     options, source = models.generation_options(FLAGS), models.open_source(name, FLAGS)
 
-    from jaxgpt.hf.chat import chat_tokenizer
+    from jaxgpt.tokenizer.chat import check_chats
 
-    chat_tokenizer(source.text_tokenizer())
+    check_chats(source.text_tokenizer())
     lm = models.load_source(source, FLAGS)
     is_person = sys.stdin.isatty()
     if is_person:

@@ -20,6 +20,7 @@ flags.DEFINE_string("task", "perplexity", "perplexity, cloze or choice.", FLAGS)
 flags.DEFINE_string("data", None, "A file, a folder, a glob or a prepared folder.", FLAGS)
 _OPTIONS = [
     flags.DEFINE_string("field", None, "The field or column that holds the text. Default: text.", FLAGS),
+    flags.DEFINE_string("encoding", None, "Of the files. Default: utf-8.", FLAGS),
     flags.DEFINE_integer("limit", None, "Score only the first N windows or examples.", flag_values=FLAGS),
     flags.DEFINE_string("split", None, "The side of a prepared folder: val or train. Default: val.", FLAGS),
     flags.DEFINE_integer(

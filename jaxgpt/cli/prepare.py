@@ -3,8 +3,9 @@
   jaxgpt prepare books/ notes.txt --out=data/books
   jaxgpt --config=gpt2_small --config.data.source=data/books
 
-A SOURCE is a text, JSON Lines or Parquet file, a folder of them, or a glob.
-Training does this by itself on first use, and caches the result.
+A SOURCE is a file of text, JSON Lines, JSON, CSV, TSV or Parquet, a folder of
+them, a glob, or hf://datasets/OWNER/NAME. The same command carries on after
+an interruption. Training does all this by itself, and caches the result.
 """
 
 from absl import flags
@@ -15,8 +16,9 @@ from jaxgpt.files import local_folder
 
 FLAGS = new_flags()
 flags.DEFINE_string("out", None, "The folder to make.", FLAGS)
-flags.DEFINE_string("tokenizer", "gpt2", "gpt2, gpt1, bytes, chars, or a MODEL's.", FLAGS)
-flags.DEFINE_string("field", "text", "The field or column that holds the text.", FLAGS)
+flags.DEFINE_string("tokenizer", "gpt2", "A tiktoken name, bpe:N, bytes, chars, or a MODEL.", FLAGS)
+flags.DEFINE_string("field", "text", "The field or column that holds the text; or two, as in question,answer.", FLAGS)
+flags.DEFINE_string("encoding", "utf-8", "Of the files, such as cp1252 or utf-16.", FLAGS)
 flags.DEFINE_float("val_fraction", None, "The part held out. Default: a tenth, up to 10M tokens.", flag_values=FLAGS)
 
 
@@ -28,8 +30,6 @@ def main(arguments: list[str]) -> int:
     from jaxgpt.data.prepare import prepare_sources
 
     out = local_folder(FLAGS.out)
-    prepared = prepare_sources(sources, out, FLAGS.tokenizer, FLAGS.field, FLAGS.val_fraction)
-    train, val = len(prepared.train), len(prepared.val)
-    document = {"documents": prepared.documents, "tokens": train + val, "train_tokens": train, "val_tokens": val}
-    show(FLAGS, document, f"{out}: {prepared.documents:,} documents, {train:,} training and {val:,} validation tokens")
+    prepared = prepare_sources(sources, out, FLAGS.tokenizer, FLAGS.field, FLAGS.val_fraction, FLAGS.encoding)
+    show(FLAGS, prepared.summary, f"Prepared {out}\n{prepared.words}")
     return 0

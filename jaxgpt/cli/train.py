@@ -2,6 +2,7 @@
 
   jaxgpt --config=tiny
   jaxgpt --config=gpt2_small --config.data.source=books/ --workdir=runs/books
+  jaxgpt --config=finetune --config.init_from=MODEL --config.data.source=qa.csv
 
 --config.a.b=VALUE sets any field of the config, as in --config.train.steps=50.
 The same command again resumes the run. Ctrl-C saves it and stops.
@@ -60,13 +61,20 @@ def main(arguments: list[str]) -> int:
         show(FLAGS, document | {"finished": False}, f"Stopped at step {result.step:,}. The same command resumes.")
         return 128 + result.stopped_by
 
-    sample = result.opening + load(result.workdir).generate(result.opening)[0].text
+    lm = load(result.workdir)
+    sample = result.opening + lm.generate([result.question or result.opening])[0].text
     validation = "" if result.val_loss is None else f", validation loss {result.val_loss:.4f}"
     program = os.environ.get("JAXGPT_COMMAND", "jaxgpt")  # launch/run.sh sets it, since `jaxgpt` is then not on PATH
-    prompt = result.opening.strip().partition("\n")[0]
+    prompt = result.opening if result.question else result.opening.strip().partition("\n")[0]
+    chats = result.question and lm.tokenizer.chat_template
     has_own_layers = any(name.endswith("module") for name in flatten(to_dict(config.model)))
-    words = [program, "generate", str(result.workdir), *[f"--experiment={FLAGS.config}"] * has_own_layers]
-    command = f"{shlex.join(words)} --prompt={shlex.quote(prompt)}"
+    words = [
+        program,
+        "chat" if chats else "generate",
+        str(result.workdir),
+        *[f"--experiment={FLAGS.config}"] * has_own_layers,
+    ]
+    command = shlex.join(words) + ("" if chats else f" --prompt={shlex.quote(prompt)}")
     summary = f"Finished at step {result.step:,}{validation}. Plot: {result.workdir / PLOT}\nTry next: {command}"
     show(FLAGS, document | {"finished": True, "sample": sample}, f"\n{sample}\n\n{summary}")
     return 0

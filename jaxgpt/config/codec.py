@@ -15,6 +15,8 @@ from jaxgpt.errors import UserError, suggest
 def to_dict(node: Any) -> Any:
     if isinstance(node, os.PathLike):
         return os.fspath(node)
+    if isinstance(node, list | tuple):
+        return tuple(map(to_dict, node))
     if not isinstance(node, Section):
         return node
     fields = {name: to_dict(getattr(node, name)) for name in field_names(node)}
@@ -30,7 +32,7 @@ def from_dict(fields: Mapping[str, Any]) -> Config:
         config: Config = adapter(Config).validate_python(fields)
     except ValidationError as error:
         first = error.errors()[0]
-        path = ".".join(map(str, first["loc"]))
+        path = ".".join(str(name) for name in first["loc"] if name not in ("str", "int"))  # not a union's members
         if first["type"] == "unexpected_keyword_argument":
             raise UserError(f"There is no config field {path} in this version of jaxgpt.") from None
         raise UserError(f"{path} cannot be {first['input']!r}. {first['msg'].removeprefix('Value error, ')}.") from None
@@ -51,7 +53,7 @@ def override(config: Config, changes: Mapping[str, Any]) -> Config:
     changes = dict(changes)
     fields = to_dict(_with_kinds(config, changes))  # first, since a kind decides which fields there are
     if "train.epochs" in changes:  # asking for epochs gives up the experiment's own number of steps
-        fields["train"]["steps"] = None
+        fields["train"] |= {"steps": None, "min_steps": 1}
     for path, value in changes.items():
         *parents, name = path.split(".")
         section = fields
@@ -89,8 +91,15 @@ def _suggest_field(path: str, section: Any, fields: dict[str, Any]) -> str:
 
 
 def _check_fields_agree(config: Config) -> None:
-    model, length = config.model.resolved(), config.train.length
-    if length and length > model.context:
+    model, length, data = config.model.resolved(), config.train.length, config.data
+    if len(data.weights) not in (0, len(data.sources)):
+        raise UserError(
+            f"data.weights has {len(data.weights)} numbers, and data.source names {len(data.sources)}. "
+            """Give one each, as in --config.data.source='["a.txt", "b.txt"]' --config.data.weights=3,1."""
+        )
+    if len(set(data.sources)) < len(data.sources) or len(set(data.val_sources)) < len(data.val_sources):
+        raise UserError("A source is named twice. Name it once, and use data.weights to draw more from it.")
+    if length and length > model.context and not config.init_from:  # which brings its own
         raise UserError(
             f"train.length={length} is past model.context={model.context}. Shorten it or raise the context."
         )

@@ -2,10 +2,10 @@
 
 from typing import Annotated, ClassVar
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from jaxgpt.config.models import Model, Transformer
-from jaxgpt.config.sections import BelowOne, Section, Variant, any_kind_of
+from jaxgpt.config.sections import BelowOne, Paths, Section, Variant, Weights, any_kind_of
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
@@ -13,19 +13,31 @@ Steps = Annotated[int, Field(gt=0, lt=2**31)]
 
 
 class Data(Section):
-    source: str | None = None  # the built-in corpus
-    val_source: str | None = None  # a split of the source
-    field: str = "text"
+    source: Paths = None  # one, or a list to mix; the built-in corpus
+    weights: Weights = ()  # each source's share of the rows; by their sizes
+    val_source: Paths = None  # a split of the source
+    field: str = "text"  # or a list of messages, or two names for a prompt and its response
+    encoding: str = "utf-8"
     val_fraction: BelowOne | None = None  # a tenth, up to 10M tokens
     tokenizer: str = "gpt2"
+    separate_documents: bool = False  # attention stops at a document's edge, as it always does at an example's
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        return (self.source,) if isinstance(self.source, str) else self.source or ()
+
+    @property
+    def val_sources(self) -> tuple[str, ...]:
+        return (self.val_source,) if isinstance(self.val_source, str) else self.val_source or ()
 
 
 class Train(Section):
     steps: Steps | None = None  # from the epochs
     epochs: PositiveFloat = 1.0
+    min_steps: Steps = 1  # however few the epochs make
     batch: PositiveInt | None = None  # suits the size of the data, up to batch_tokens
     batch_tokens: PositiveInt = 524_288
-    length: PositiveInt | None = None  # the model's context
+    length: PositiveInt | None = None  # the model's context; in fine-tuning, what the data needs
     micro_batch: PositiveInt | None = None  # the largest that fits
     eval_tokens: PositiveInt | None = None  # twenty batches
     seed: Seed = 0
@@ -64,9 +76,19 @@ class Mesh(Section):
     tensor: PositiveInt = 1
 
 
+class Lora(Section):
+    """Freezes the weights, and trains a change of low rank to each matrix."""
+
+    rank: NonNegativeInt = 0  # 0 trains the weights themselves
+    alpha: PositiveFloat = 32.0  # the change is multiplied by alpha / rank
+
+
 class Config(Section):
     model: Annotated[Model, any_kind_of(Model)] = Transformer()
     data: Data = Data()
     train: Train = Train()
     optimizer: Annotated[Optimizer, any_kind_of(Optimizer)] = AdamW()
     mesh: Mesh = Mesh()
+    init_from: str | None = None  # a MODEL whose architecture, tokenizer and weights start the run
+    init_checkpoint: str | int = "latest"
+    lora: Lora = Lora()

@@ -1,24 +1,36 @@
 """The two kinds of node in a config: sections, and variants that are stored under a registered name."""
 
+import contextlib
 import dataclasses
 import functools
+import json
 from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Self, dataclass_transform
 
-from pydantic import BeforeValidator, ConfigDict, Field, NonNegativeInt, PlainValidator, TypeAdapter
+from pydantic import BeforeValidator, ConfigDict, Field, NonNegativeInt, PlainValidator, PositiveFloat, TypeAdapter
 
 from jaxgpt.errors import UserError, suggest
 
 
 def _split(value: Any) -> Any:
     """On the command line a list is written 1,2,3."""
-    if isinstance(value, str | int):
+    if isinstance(value, str | int | float):
         return str(value).strip("()[]").replace(",", " ").split()
     return () if value is None else value
 
 
+def _listed(value: Any) -> Any:
+    """A path may hold any character, so on the command line a list of them is written as JSON."""
+    if isinstance(value, str) and value.startswith('["'):
+        with contextlib.suppress(ValueError):
+            return json.loads(value)
+    return value
+
+
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
 Numbers = Annotated[tuple[NonNegativeInt, ...], BeforeValidator(_split)]
+Weights = Annotated[tuple[PositiveFloat, ...], BeforeValidator(_split)]
+Paths = Annotated[str | Annotated[tuple[str, ...], Field(min_length=1)] | None, BeforeValidator(_listed)]
 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True)

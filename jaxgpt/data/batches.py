@@ -1,68 +1,82 @@
 """Batches. Each is a function of the tokens, the seed and the step, so the step is the only state to save."""
 
-from collections.abc import Collection
+import dataclasses
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import grain
 import numpy as np
 
-from jaxgpt.data.tokens import TokenStream
-
-IGNORED = -1
+from jaxgpt.data.rows import IGNORED, Row, Rows, Windows
 
 
 class Batch(NamedTuple):
     tokens_BT: Any
     targets_BT: Any  # the next token of each, or a negative number where nothing is scored
+    segments_BT: Any = None  # tokens see only those of their own number, and 0 is padding; None for one a row
 
 
-def count_windows(stream: TokenStream, length: int) -> int:
-    """Window k reads from token k × length on. The last may be short, so that every target is in exactly one."""
-    return -(-(len(stream) - 1) // length)
+@dataclasses.dataclass(frozen=True)
+class Feed:
+    """With `only`, the other rows of a batch are left empty for other hosts to read."""
 
+    train: Sequence[Rows]  # for each source
+    val: Sequence[Rows] = ()
+    weights: Sequence[float] = ()  # by their sizes
 
-def _batch(spans: dict[int, np.ndarray], rows: int, length: int) -> Batch:
-    batch = Batch(np.zeros((rows, length), np.int32), np.full((rows, length), IGNORED, np.int32))
-    for row, ids in spans.items():
-        batch.tokens_BT[row, : len(ids) - 1] = ids[:-1]
-        batch.targets_BT[row, : len(ids) - 1] = ids[1:]
-    return batch
+    @property
+    def length(self) -> int:
+        return self.train[0].length
 
+    @property
+    def has_segments(self) -> bool:
+        return any(rows.has_segments for rows in (*self.train, *self.val))
 
-def training_batches(
-    stream: TokenStream, rows: int, length: int, seed: int, steps: int, only: Collection[int] | None = None
-) -> grain.MapDataset:
-    """Item n is the batch of update n + 1. Each epoch visits every window once, in a new order.
+    @property
+    def shares(self) -> list[float]:
+        weights = self.weights or list(map(len, self.train))
+        return [weight / sum(weights) for weight in weights]
 
-    With `only`, the other rows are left empty for other hosts to read.
-    """
-    # Grain adds the epoch to the seed, so near seeds would share their orders if they were not spread first.
-    spread = int(np.random.SeedSequence(seed).generate_state(1)[0])
-    order = grain.MapDataset.range(count_windows(stream, length)).shuffle(seed=spread).repeat()
+    def __len__(self) -> int:
+        """The rows of one pass."""
+        return sum(map(len, self.train))
 
-    def batch(step: int) -> Batch:
-        starts = {row: order[step * rows + row] * length for row in only or range(rows)}
-        return _batch({row: stream.read(start, length + 1) for row, start in starts.items()}, rows, length)
+    def training(self, count: int, seed: int, steps: int, only: Collection[int] | None = None) -> grain.MapDataset:
+        """Item n is the batch of update n + 1. Each source gives all its rows, then all again in a new order."""
+        # Grain adds the epoch to the seed, so near seeds would share their orders if they were not spread first.
+        seeds = np.random.SeedSequence(seed).generate_state(len(self.train)).tolist()
+        orders = [
+            grain.MapDataset.range(len(rows)).shuffle(seed=spread).repeat().map(rows.row)
+            for rows, spread in zip(self.train, seeds, strict=True)
+        ]
+        order = grain.MapDataset.mix(orders, self.shares) if len(orders) > 1 else orders[0]
 
-    return grain.MapDataset.range(steps).map(batch)
+        def batch(step: int) -> Batch:
+            return self._batch({n: order[step * count + n] for n in only or range(count)}, count)
 
+        return grain.MapDataset.range(steps).map(batch)
 
-def validation_batches(
-    stream: TokenStream, rows: int, length: int, most: int, only: Collection[int] | None = None
-) -> grain.MapDataset:
-    """Batches that score every target, or `most` of them in windows spread evenly over the stream."""
-    most = min(most, len(stream) - 1)
-    available, wanted = count_windows(stream, length), -(-most // length)
+    def validation(self, rows: Rows, count: int, most: int, only: Collection[int] | None = None) -> grain.MapDataset:
+        """Batches of all of `rows`, or of about `most` tokens in rows spread evenly. Windows give just that many."""
+        wanted = min(-(-most // self.length), len(rows))
 
-    def batch(first: int) -> Batch:
-        spans = {
-            row: stream.read(k * available // wanted * length, min(length, most - k * length) + 1)
-            for row in only or range(rows)
-            if (k := first + row) < wanted
-        }
-        return _batch(spans, rows, length)
+        def row(k: int) -> Row:
+            whole = rows.row(k * len(rows) // wanted)
+            if isinstance(rows, Windows):
+                return whole._replace(targets_T=whole.targets_T[: most - k * self.length])
+            return whole
 
-    return grain.MapDataset.range(0, wanted, rows).map(batch)
+        def batch(first: int) -> Batch:
+            return self._batch({n: row(first + n) for n in only or range(count) if first + n < wanted}, count)
+
+        return grain.MapDataset.range(0, wanted, count).map(batch)
+
+    def _batch(self, rows: dict[int, Row], count: int) -> Batch:
+        tokens_BT, targets_BT, segments_BT = (np.full((count, self.length), fill, np.int32) for fill in (0, IGNORED, 0))
+        for n, (tokens_T, targets_T, segments_T) in rows.items():
+            tokens_BT[n, : len(tokens_T)], segments_BT[n, : len(tokens_T)] = tokens_T, segments_T
+            targets_BT[n, : len(targets_T)] = targets_T
+        return Batch(tokens_BT, targets_BT, segments_BT if self.has_segments else None)
 
 
 def prefetched(batches: grain.MapDataset) -> grain.DatasetIterator:

@@ -2,33 +2,43 @@
 
 import contextlib
 import dataclasses
-import hashlib
-import shutil
-from pathlib import Path
+import functools
+import time
+from collections.abc import Sequence
 
-import filelock
-
-from jaxgpt import hosts
-from jaxgpt.caches import cache_folder
+from jaxgpt.caches import WORTH_KEEPING, cache_folder, digest_of
 from jaxgpt.config import Data
 from jaxgpt.console import log
+from jaxgpt.data.batches import Feed
 from jaxgpt.data.builtin import builtin_files
-from jaxgpt.data.prepare import prepare, texts
-from jaxgpt.data.readers import find_files
-from jaxgpt.data.tokens import FORMAT_VERSION, Prepared, TokenStream, is_prepared, open_prepared
+from jaxgpt.data.draft import claimed
+from jaxgpt.data.foreign import characters_beside, open_foreign
+from jaxgpt.data.forms import Content, open_content
+from jaxgpt.data.prepare import prepare, settings_key, tokenizer_for
+from jaxgpt.data.rows import Packed, Rows, Windows, example_spans
+from jaxgpt.data.sources import Found, locate, stamps
+from jaxgpt.data.tokens import Prepared, TokenStream, joined, open_prepared
 from jaxgpt.errors import UserError
-from jaxgpt.files import appearing_whole
-from jaxgpt.remote import local_source
-from jaxgpt.tokenizer import Tokenizer, make_tokenizer, read_tokenizer
+from jaxgpt.files import remover
+from jaxgpt.tokenizer import Tokenizer, is_learned, make_tokenizer, read_tokenizer
 
-Source = Path | list[Path]  # a prepared folder, or raw files
+BUILT_IN = "the built-in corpus"
 
 
 @dataclasses.dataclass(frozen=True)
 class Corpus:
+    data: Data
     tokenizer: Tokenizer
-    train: TokenStream
-    val: TokenStream  # empty if nothing is held out
+    trains: dict[str, TokenStream]  # by source
+    vals: dict[str, TokenStream]  # a stream is empty if nothing is held out
+
+    @functools.cached_property
+    def train(self) -> TokenStream:
+        return joined(list(self.trains.values()))
+
+    @functools.cached_property
+    def val(self) -> TokenStream:
+        return joined(list(self.vals.values()))
 
     @property
     def digests(self) -> dict[str, str]:
@@ -39,88 +49,126 @@ class Corpus:
             "data.tokenizer": self.tokenizer.digest,
         }
 
+    @property
+    def longest_example(self) -> int:
+        """0 if any source is running text."""
+        streams = [stream for stream in (*self.trains.values(), *self.vals.values()) if len(stream)]
+        return max(int(example_spans(s)[1].max()) for s in streams) if all(s.examples for s in streams) else 0
 
-def open_corpus(data: Data, length: int, drafts: contextlib.ExitStack) -> Corpus:
-    """Newly prepared tokens enter the cache when `drafts` closes, and only if it closes with no error."""
-    source, val_source = _sources(data)
-    tokenizer = _tokenizer(data, source, val_source)
+    def feed(self, length: int) -> Feed:
+        separator = self.tokenizer.end_of_text if self.data.separate_documents else None
 
-    def tokens(source: Source, val_fraction: float | None) -> Prepared:
-        if isinstance(source, Path):
-            return open_prepared(source)
-        return _cached(source, tokenizer, data.field, val_fraction, drafts)
+        def rows(name: str, stream: TokenStream, trains: bool) -> Rows:
+            if stream.examples and len(stream):
+                if len(packed := Packed(stream, length)):
+                    return packed
+                raise UserError(f"No answer in {name} starts within train.length={length:,} tokens. Raise it.")
+            if trains and len(stream) <= length:
+                raise UserError(
+                    f"{name} is too short: it gives {len(stream):,} training tokens, and one window needs "
+                    f"{length + 1:,}.\nGive more text, or a smaller --config.train.length."
+                )
+            if not trains and len(stream) < 2 and (self.data.val_fraction or len(stream) or self.data.val_source):
+                raise UserError(
+                    "The validation text is too short to score. Hold out more, or none with data.val_fraction=0."
+                )
+            return Windows(stream, length, separator)
 
-    if val_source is None:
-        prepared = tokens(source, data.val_fraction)
-        if data.val_fraction not in (None, prepared.val_fraction):
-            raise UserError(f"{source} was split when it was prepared. Leave out data.val_fraction, or prepare again.")
-        train, val = prepared.train, prepared.val
-    else:
+        train = [rows(name, stream, True) for name, stream in self.trains.items()]
+        return Feed(train, [rows(name, stream, False) for name, stream in self.vals.items()], self.data.weights)
+
+
+def open_corpus(data: Data, drafts: contextlib.ExitStack, given: Tokenizer | None = None) -> Corpus:
+    """`given` stands in for `data.tokenizer`. If `drafts` closes with an error, quick work leaves the cache again."""
+    found, contents = _sources(data)
+    tokenizer = _tokenizer(data, found, contents, given)
+
+    def tokens(name: str, val_fraction: float | None) -> Prepared:
+        if folder := found[name].prepared:
+            return open_prepared(folder)
+        if found[name].holds_tokens:
+            return open_foreign(found[name].files, tokenizer, val_fraction)
+        return _cached(name, contents[name], tokenizer, val_fraction, drafts)
+
+    if data.val_sources:
         if data.val_fraction:
             log("data.val_fraction has no effect beside a data.val_source.", "yellow")
-        _warn_of_overlap(source, val_source)
-        val, train = tokens(val_source, 0.0).whole, tokens(source, 0.0).whole  # the small one first, for its errors
-    if len(train) <= length:
-        raise UserError(
-            f"{data.source or 'The built-in corpus'} is too short: it gives {len(train):,} training tokens, and one "
-            f"window needs {length + 1:,}.\nGive more text, or a smaller --config.train.length."
-        )
-    if len(val) < 2 and (data.val_fraction or len(val) or val_source):
-        raise UserError("The validation text is too short to score. Hold out more, or none with data.val_fraction=0.")
-    return Corpus(tokenizer, train, val)
+        _warn_of_overlap(*([found[name] for name in names] for names in (_names(data), data.val_sources)))
+        vals = {name: tokens(name, 0.0).whole for name in data.val_sources}  # the small ones first, for their errors
+        return Corpus(data, tokenizer, {name: tokens(name, 0.0).whole for name in _names(data)}, vals)
+    sides = {name: tokens(name, data.val_fraction) for name in _names(data)}
+    for name, prepared in sides.items():
+        if data.val_fraction not in (None, prepared.manifest["val_fraction"]):
+            raise UserError(f"{name} was split when it was prepared. Leave out data.val_fraction, or prepare again.")
+    return Corpus(data, tokenizer, {n: p.train for n, p in sides.items()}, {n: p.val for n, p in sides.items()})
 
 
 def tokenizer_of(data: Data) -> Tokenizer:
     """Looks at the data only if the tokenizer is made from it."""
-    return _tokenizer(data, *_sources(data)) if data.tokenizer == "chars" else make_tokenizer(data.tokenizer)
+    return _tokenizer(data, *_sources(data), None) if is_learned(data.tokenizer) else make_tokenizer(data.tokenizer)
 
 
-def _sources(data: Data) -> tuple[Source, Source | None]:
-    source = builtin_files() if data.source is None else _locate(data.source)
-    return source, None if data.val_source is None else _locate(data.val_source)
+def _names(data: Data) -> Sequence[str]:
+    return data.sources or [BUILT_IN]
 
 
-def _locate(source: str) -> Source:
-    path = Path(source := local_source(source)).expanduser()
-    return path if is_prepared(path) else find_files(source)
+def _sources(data: Data) -> tuple[dict[str, Found], dict[str, Content]]:
+    """All are found and looked into before any is tokenised."""
+    found = {name: locate(name) for name in (*data.sources, *data.val_sources)}
+    found = ({} if data.sources else {BUILT_IN: Found(builtin_files())}) | found
+    texts = {name: each.files for name, each in found.items() if not each.prepared and not each.holds_tokens}
+    return found, {name: open_content(files, data.field, data.encoding) for name, files in texts.items()}
 
 
-def _tokenizer(data: Data, *sources: Source | None) -> Tokenizer:
-    """That of the prepared folders, if there are any, since their ids mean nothing under another."""
-    folders = [open_prepared(source).folder for source in sources if isinstance(source, Path)]
-    stored = {folder: read_tokenizer(folder) for folder in folders}
-    for folder, tokenizer in stored.items():
-        if tokenizer.name != data.tokenizer:
+def _tokenizer(data: Data, found: dict[str, Found], contents: dict[str, Content], given: Tokenizer | None) -> Tokenizer:
+    """That of the sources that are tokens already, if they have one, since their ids mean nothing under another."""
+    stored = {name: read_tokenizer(each.prepared) for name, each in found.items() if each.prepared}
+    stored |= {n: chars for n, each in found.items() if each.holds_tokens and (chars := characters_beside(each.files))}
+    for name, theirs in stored.items():
+        if given and theirs.tokens != given.tokens:
+            raise UserError(f"{name} was prepared with the tokenizer {theirs.name}, and the model has {given.name}. "
+                            "Give the text itself, or prepare it with the model as --tokenizer.")  # fmt: skip
+        if not given and theirs.name != data.tokenizer:
             raise UserError(
-                f"{folder} was prepared with the tokenizer {tokenizer.name}, and data.tokenizer is {data.tokenizer}. "
-                f"Set --config.data.tokenizer={tokenizer.name}, or prepare it again."
+                f"{name} was prepared with the tokenizer {theirs.name}, and data.tokenizer is {data.tokenizer}. "
+                f"Set --config.data.tokenizer={theirs.name}, or prepare it again."
             )
-        if tokenizer.digest != stored[folders[0]].digest:
-            raise UserError(f"{folders[0]} and {folder} have different vocabularies. Give one of them as raw text.")
-    if stored:
-        return stored[folders[0]]
-    files = [file for source in sources if isinstance(source, list) for file in source]
-    return make_tokenizer(data.tokenizer, texts(files, data.field))
+        if theirs.tokens != stored[first := next(iter(stored))].tokens:
+            raise UserError(f"{first} and {name} have different vocabularies. Give one of them as raw text.")
+    if not given and not stored and is_learned(data.tokenizer) and len(contents) < len(found):
+        raise UserError(
+            f"The tokenizer {data.tokenizer} is made from text. For token files, name the one that wrote them."
+        )
+    # Any text can be written in BPE, so it need not see the text that is held out.
+    seen = [content for name, content in contents.items() if data.tokenizer == "chars" or name in _names(data)]
+    tokenizer = given or next(iter(stored.values()), None) or tokenizer_for(data.tokenizer, seen)
+    for name, theirs in stored.items():  # conversations that are prepared already have fixed the template
+        if (folder := found[name].prepared) and open_prepared(folder).manifest["kind"] == "conversations":
+            tokenizer = tokenizer.with_template(theirs.chat_template or "")
+    return functools.reduce(lambda tokenizer, content: content.suited(tokenizer), contents.values(), tokenizer)
 
 
 def _cached(
-    files: list[Path], tokenizer: Tokenizer, field: str, val_fraction: float | None, drafts: contextlib.ExitStack
+    name: str, content: Content, tokenizer: Tokenizer, val_fraction: float | None, drafts: contextlib.ExitStack
 ) -> Prepared:
-    # A copy can keep a file's size and modification time, but any write moves its change time.
-    stamps = [(file.resolve(), (s := file.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns) for file in files]
-    key = repr((FORMAT_VERSION, stamps, tokenizer.digest, field, val_fraction))
-    folder = cache_folder("tokens") / hashlib.sha256(key.encode()).hexdigest()[:24]
-    if hosts.count() > 1:  # of the processes that share this cache, one prepares while the others wait
-        drafts.enter_context(filelock.FileLock(folder.with_suffix(".lock"), is_singleton=True))
+    settings, files, began = settings_key(content, tokenizer), stamps(content.files), time.monotonic()
+    folder = cache_folder("tokens") / digest_of(settings, files, val_fraction)
     with contextlib.suppress(UserError):
         return open_prepared(folder)
-    shutil.rmtree(folder, ignore_errors=True)  # if it is there, it is damaged
-    draft = drafts.enter_context(appearing_whole(folder, shared=True))
-    prepare(files, draft, tokenizer, field, val_fraction)
-    return open_prepared(draft)  # its memory maps outlive the renaming
+    remove = remover(folder)
+    with claimed(workplace := folder.with_name(f".{digest_of(settings, files[0][0])}.partial")):
+        with contextlib.suppress(UserError):  # another process may have made it meanwhile
+            return open_prepared(folder)
+        prepare(content, folder, workplace, tokenizer, val_fraction)
+    if time.monotonic() < began + WORTH_KEEPING:
+        drafts.push(lambda kind, *_: remove() if kind else None)
+    prepared = open_prepared(folder)
+    if prepared.manifest["skipped"]:
+        drafts.push(lambda kind, *_: None if kind else log(f"{name}: {prepared.words}"))
+    return prepared
 
 
-def _warn_of_overlap(*sources: Source) -> None:
-    train, val = ({path.resolve() for path in ([s] if isinstance(s, Path) else s)} for s in sources)
+def _warn_of_overlap(*sides: Sequence[Found]) -> None:
+    train, val = ({p.resolve() for each in side for p in [each.prepared, *each.files] if p} for side in sides)
     if both := sorted(train & val):
         log(f"{both[0]} is in both data.source and data.val_source, so the validation loss will flatter.", "yellow")

@@ -1,106 +1,177 @@
 """Tokenises files into a prepared folder, on all cores and in bounded memory."""
 
-import array
 import collections
 import concurrent.futures
+import functools
 import hashlib
+import itertools
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxgpt.console import console
-from jaxgpt.data.readers import find_files, read_documents
-from jaxgpt.data.split import held_out
-from jaxgpt.data.tokens import Prepared, id_type, open_prepared, write_manifest
+from jaxgpt.caches import digest_of, remembered
+from jaxgpt.console import console, counting, log
+from jaxgpt.data.draft import DOCUMENT, Draft, Mark, claimed
+from jaxgpt.data.forms import Content, located, open_content
+from jaxgpt.data.sources import locate, stamps, text_files
+from jaxgpt.data.split import examples_held_out, held_out
+from jaxgpt.data.tokens import DRAFT, FORMAT_VERSION, MANIFEST, Prepared, id_type, open_prepared, write_manifest
 from jaxgpt.errors import UserError
-from jaxgpt.files import appearing_whole, check_unused
+from jaxgpt.files import check_unused
 from jaxgpt.hardware import cores
-from jaxgpt.remote import local_source
-from jaxgpt.tokenizer import Tokenizer, make_tokenizer, pieces
+from jaxgpt.tokenizer import Tokenizer, from_json, is_learned, make_tokenizer, pieces
 
-TASK = 2**18  # characters that a thread takes at once
+TASK = 2**18  # bytes that a thread takes at once
 COPY = 2**24  # bytes moved at once
-
-Part = tuple[str, bool]  # a piece of a document, and whether another came before it
-END: Part = ("", True)  # of a document
+BPE_SAMPLE = 30_000_000  # characters
 
 
-def texts(files: Sequence[Path], field: str) -> Iterator[str]:
-    return (block for file in files for document in read_documents(file, field) for block in document)
+class Part(NamedTuple):
+    """A piece of a document, a whole example, or the reason why one is skipped."""
+
+    encode: Callable[[], np.ndarray] | None
+    size: int = 0  # in bytes
+    ends: tuple[int, float] | None = None  # a document's characters and its rank, with its last part
+    skipped: str = ""
+
+
+class Task(NamedTuple):
+    parts: list[Part]
+    place: tuple[int, int]  # the last part's file, and how many of that file's parts are now taken
+    share: float  # of that file
 
 
 def prepare_sources(
-    sources: Sequence[str], out: Path, tokenizer: str, field: str, val_fraction: float | None
-) -> Prepared:
-    check_unused(out)
+    sources: Sequence[str], out: Path, tokenizer: str = "gpt2", field: str = "text", val_fraction: float | None = None,
+    encoding: str = "utf-8",
+) -> Prepared:  # fmt: skip
+    if not (out / DRAFT).is_dir() or (out / MANIFEST).exists():
+        check_unused(out)
     if not 0 <= (val_fraction or 0) < 1:
         raise UserError(f"val_fraction cannot be {val_fraction}. Give at least 0 and less than 1.")
-    files = list(dict.fromkeys(file for source in sources for file in find_files(local_source(source))))
-    with appearing_whole(out) as draft:
-        prepare(files, draft, make_tokenizer(tokenizer, texts(files, field)), field, val_fraction)
+    found = [locate(source) for source in sources]
+    files = list(dict.fromkeys(file for pair in zip(found, sources, strict=True) for file in text_files(*pair)))
+    content = open_content(files, field, encoding)
+    chosen = content.suited(tokenizer_for(tokenizer, [content]))
+    with claimed(out / DRAFT):
+        prepare(content, out, out / DRAFT, chosen, val_fraction, sum(each.left_out for each in found))
     return open_prepared(out)
 
 
-def prepare(files: Sequence[Path], folder: Path, tokenizer: Tokenizer, field: str, val_fraction: float | None) -> None:
-    """Fills an empty `folder`. Every document that is not empty is followed by one end-of-text."""
-    dtype = id_type(tokenizer.size)
-    characters, ranks, ends = array.array("q"), array.array("d"), array.array("q")
+def tokenizer_for(name: str, contents: Sequence[Content]) -> Tokenizer:
+    """`chars` reads all of the text. BPE reads a sample: the start of each file."""
+    if not is_learned(name):
+        return make_tokenizer(name)
 
-    def parts() -> Iterator[Part]:
-        for file in files:
-            for document in read_documents(file, field):
-                digest, count = hashlib.sha1(usedforsecurity=False), 0
-                for piece in pieces(document):
-                    digest.update(piece.encode())
-                    yield piece, count > 0
-                    count += len(piece)
-                if count:
-                    characters.append(count)
-                    ranks.append(int.from_bytes(digest.digest()[:6]) / 2**48)
-                    yield END
+    def texts() -> Iterator[str]:
+        files, room = [(content, file) for content in contents for file in content.files], BPE_SAMPLE
+        for n, (content, file) in enumerate(files):
+            stop = room - room // (len(files) - n)
+            for text in content.texts(file):
+                yield text
+                if name != "chars" and (room := room - len(text)) <= stop:
+                    break
 
-    written = 0
-    with open(folder / "train.bin", "wb") as out, console.status("Tokenising") as status:
-        for ids, ends_within in _encoded(_tasks(parts()), tokenizer):
-            ends.extend(written + ends_within)
-            out.write(ids.astype(dtype).data)
-            written += len(ids)
-            status.update(f"Tokenising: {written:,} tokens in {len(ends):,} documents")
-    if not written:
+    key = digest_of(name, [(stamps(c.files), c.fields, c.reader.encoding) for c in contents])
+    with console.status("Learning the tokenizer"):
+        return from_json(remembered(key, lambda: make_tokenizer(name, texts()).to_json()))
+
+
+def settings_key(content: Content, tokenizer: Tokenizer) -> str:
+    return digest_of(FORMAT_VERSION, tokenizer.digest, content.fields, content.reader.encoding)
+
+
+def prepare(
+    content: Content, folder: Path, workplace: Path, tokenizer: Tokenizer, val_fraction: float | None, left_out: int = 0
+) -> None:
+    """Fills `folder` through a claimed `workplace`. Every document that is not empty is followed by one end-of-text."""
+    files, examples = content.files, content.kind != "documents"
+    keys = list(itertools.accumulate(stamps(files), digest_of, initial=settings_key(content, tokenizer)))[1:]
+    draft = Draft(workplace, keys, id_type(tokenizer.size, examples))
+    if draft.mark.tokens:
+        log(f"Carrying on after the {draft.mark.tokens:,} tokens that were written before.")
+    starts, shown = [0, *itertools.accumulate(file.stat().st_size for file in files)], 0.0
+    with counting("Tokenising", starts[-1]) as advance:
+        for task, ids, documents in _encoded(_tasks(content, tokenizer, draft.mark)):
+            skipped = [part.skipped for part in task.parts if part.skipped]
+            draft.append(ids, documents, task.place, sum(part.size for part in task.parts), skipped)
+            reached = np.interp(task.share, (0, 1), starts[task.place[0] : task.place[0] + 2])
+            advance(-shown + (shown := float(reached)))
+    documents, mark = draft.close(), draft.mark
+    if not mark.tokens:
         name = files[0] if len(files) == 1 else f"{files[0]}, like the other {len(files) - 1:,} files,"
-        raise UserError(f"{name} is empty: it holds no text. Give a file with text in it.")
-    held = held_out(np.diff(ends, prepend=0), np.array(characters), np.array(ranks), val_fraction)
-    stops = np.array(ends)[held > 0]
-    _move_out(folder, (stops - held[held > 0]) * dtype.itemsize, stops * dtype.itemsize)
-    write_manifest(folder, tokenizer, len(ends), val_fraction)
+        raise UserError(f"{name} is empty: it holds no {'answers' if examples else 'text'}. Give a file that does.")
+
+    sizes, ranks = np.diff(documents["end"], prepend=0), documents["rank"]
+    if examples:
+        held = examples_held_out(sizes, ranks, val_fraction)
+    else:
+        held = held_out(sizes, documents["characters"], ranks, val_fraction)
+    stops = documents["end"][held > 0]
+    _move_out(workplace, (stops - held[held > 0]) * draft.dtype.itemsize, stops * draft.dtype.itemsize)
+    facts: dict[str, Any] = {"kind": content.kind, "documents": mark.documents, "bytes": mark.bytes}
+    facts["skipped"] = mark.skipped | ({"files of other kinds": left_out} if left_out else {})
+    write_manifest(workplace, tokenizer, facts | {"val_fraction": val_fraction})
+    draft.move_to(folder)
 
 
-def _tasks(parts: Iterable[Part]) -> Iterator[list[Part]]:
-    task: list[Part] = []
-    size = 0
-    for part in parts:
-        task.append(part)
-        size += len(part[0]) or 1
-        if size >= TASK:
-            yield task
-            task, size = [], 0
-    if task:
-        yield task
-
-
-def _encoded(tasks: Iterable[list[Part]], tokenizer: Tokenizer) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Each task's ids and where documents end in them. Threads suffice: tokenizers release the interpreter's lock."""
+def _document_parts(content: Content, file: Path, tokenizer: Tokenizer) -> Iterator[Part]:
     start, end = np.array(tokenizer.prefix, np.uint32), np.array([tokenizer.end_of_text], np.uint32)
 
-    def ids_of(text: str, continues: bool) -> np.ndarray:
-        ids = tokenizer.encode_piece(text, continues) if text else end
+    def encode(piece: str, continues: bool) -> np.ndarray:
+        with located(file):
+            ids = tokenizer.encode_piece(piece, continues)
         return np.concatenate([start, ids]) if len(start) and not continues else ids
 
-    def encode(task: list[Part]) -> tuple[np.ndarray, np.ndarray]:
-        arrays = [ids_of(*part) for part in task]
-        return np.concatenate(arrays), np.cumsum(list(map(len, arrays)))[[part == END for part in task]]
+    for document in content.reader.documents(file, *content.fields):
+        digest, count = hashlib.sha1(usedforsecurity=False), 0
+        for piece in pieces(document):
+            digest.update(data := piece.encode())
+            yield Part(functools.partial(encode, piece, count > 0), len(data))
+            count += len(piece)
+        yield Part(end.view, 0, (count, _rank(digest))) if count else Part(None, skipped="with no text")
+
+
+def _example_parts(content: Content, file: Path, tokenizer: Tokenizer) -> Iterator[Part]:
+    for example in content.examples(file):
+        if not example.texts:
+            yield Part(None, skipped="with no answer")
+            continue
+        data = "\0".join(example.texts).encode()
+        rank = _rank(hashlib.sha1(data, usedforsecurity=False))
+        yield Part(functools.partial(example.encode, tokenizer), len(data) - len(example.texts) + 1, (0, rank))
+
+
+def _rank(digest: Any) -> float:
+    return int.from_bytes(digest.digest()[:6]) / 2**48
+
+
+def _tasks(content: Content, tokenizer: Tokenizer, done: Mark) -> Iterator[Task]:
+    read = _document_parts if content.kind == "documents" else _example_parts
+    parts, size, place = list[Part](), 0, (0, 0)
+    for number in range(done.file, len(content.files)):
+        numbered = enumerate(read(content, content.files[number], tokenizer), 1)
+        for taken, part in itertools.islice(numbered, done.parts * (number == done.file), None):
+            parts.append(part)
+            size, place = size + part.size + 16, (number, taken)
+            if size >= TASK:
+                yield Task(parts, place, content.reader.share_read())
+                parts, size = [], 0
+    if parts:
+        yield Task(parts, place, 1.0)
+
+
+def _encoded(tasks: Iterable[Task]) -> Iterator[tuple[Task, np.ndarray, np.ndarray]]:
+    """Each task's ids and documents. Threads suffice: tokenizers release the interpreter's lock."""
+    nothing = np.zeros(0, np.uint32)
+
+    def encode(task: Task) -> tuple[Task, np.ndarray, np.ndarray]:
+        arrays = [part.encode() if part.encode else nothing for part in task.parts]
+        ends = zip(itertools.accumulate(map(len, arrays)), task.parts, strict=True)
+        return task, np.concatenate(arrays), np.array([(end, *part.ends) for end, part in ends if part.ends], DOCUMENT)
 
     with concurrent.futures.ThreadPoolExecutor(cores()) as pool:
         running: collections.deque[concurrent.futures.Future] = collections.deque()

@@ -1,180 +1,244 @@
-"""Finds the files of a source and reads documents from them: text, JSON Lines and Parquet."""
+"""Reads text and records from files: JSON Lines, JSON, CSV, TSV and Parquet. Any other file is one text."""
 
 import contextlib
-import functools
-import glob
+import csv
+import dataclasses
 import io
+import itertools
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import pyarrow
 import pyarrow.parquet
 
-from jaxgpt.console import log, plural
 from jaxgpt.errors import UserError, summary
-from jaxgpt.tokenizer import FILE_NAME
 
 Document = Iterable[str]  # its text in blocks, since a file may be larger than memory
 
-CODECS = {".gz": "gzip", ".zst": "zstd", ".bz2": "bz2"}
-_RECORDS = (".jsonl", ".ndjson", ".json", ".parquet")
-IN_FOLDERS = (".txt", ".text", ".md", ".rst", ".jsonl", ".ndjson", ".parquet")
-# What runs, prepared folders and exports hold, and the files that mark such a folder.
-_OUTPUTS = [
-    (r"checkpoints|metrics\.jsonl|loss\.png|events\.out\..*|(config|token.*)\.json|(train|val)\.bin", [FILE_NAME]),
-    (r"README\.md|.*\.(json|jinja|safetensors)", ["model.safetensors", "model.safetensors.index.json"]),
-]
+CODECS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
+RECORDS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+RECORD_LIMIT = 2**26  # characters
+BLOCK = 2**20
+_BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]*")
 
 
 class Record(NamedTuple):
     fields: dict[str, Any]
     where: str  # its file, and its line or row
 
+    def get(self, field: str) -> Any:
+        return self.fields[_name_of(field, list(self.fields), self.where)]
+
     def text(self, field: str) -> str:
         """A field that must hold text. Null counts as empty."""
-        return self.checked(self.fields[_find_field(field, list(self.fields), self.where)], field)
+        return self.checked(self.get(field), field)
 
     def checked(self, text: Any, field: str) -> str:
         if not isinstance(text, str | None):
             raise UserError(f"{self.where}: {field!r} holds {type(text).__name__}, not text.")
+        if text and len(text) > RECORD_LIMIT:
+            _too_long(self.where)
         if text and _first_surrogate(text) >= 0:
             raise UserError(f"{self.where}: {field!r} holds half of a \\u escape pair. Mend or remove the record.")
         return text or ""
 
 
-def find_files(source: str) -> list[Path]:
-    """The files of a file name, a folder or a glob, in a fixed order."""
-    path = Path(source).expanduser()
-    found = [path] if source and path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))
-    if not source or not found:
-        raise UserError(f"Nothing matches {source!r}. Give a file, a folder or a quoted glob.")
-    files = [file for match in found for file in (_in_folder(match) if match.is_dir() else [match])]
-    files = files if path.is_file() else _without_outputs(files)
-    if not files:
-        raise UserError(f"{source} holds no {', '.join(IN_FOLDERS)} files. Name others with a glob, as in 'src/*.py'.")
-    for file in files:
-        if not file.is_file():
-            raise UserError(f"{file} is not a regular file. Save its text to a file first.")
-        if _suffix(file) in (".csv", ".tsv"):
-            raise UserError(f"{file} is a table of a kind that cannot be read. Save it as JSON Lines or Parquet.")
-    return list(dict.fromkeys(files))  # a recursive glob matches a file, and also the folders above it
-
-
-def read_documents(path: Path, field: str) -> Iterator[Document]:
-    """A text file is one document. JSON Lines and Parquet hold one in the `field` of each record."""
-    if _suffix(path) in _RECORDS:
-        return ([record.text(field)] for record in read_records(path, field))
-    return iter([_text(path)])
-
-
-def read_records(path: Path, only: str | None = None) -> Iterator[Record]:
-    """The records of a JSON Lines or Parquet file. With `only`, other fields may be left unread."""
-    if _suffix(path) not in _RECORDS:
-        raise UserError(f"{path} holds no records. Give JSON Lines (.jsonl) or Parquet.")
-    with _reported(path):
-        yield from _parquet(path, only) if _suffix(path) == ".parquet" else _json_lines(path)
-
-
-def _suffix(path: Path) -> str:
+def suffix(path: Path) -> str:
     return (path.with_suffix("") if path.suffix.lower() in CODECS else path).suffix.lower()
 
 
-def _in_folder(folder: Path) -> list[Path]:
-    names = sorted(glob.glob("**", root_dir=folder, recursive=True))  # which leaves out hidden files
-    files = _without_outputs([folder / name for name in names if not (folder / name).is_dir()])
-    taken = [file for file in files if _suffix(file) in IN_FOLDERS]
-    if taken and (left := sorted(set(files) - set(taken))):
-        log(f"Leaving out {plural(len(left), 'file')} of other kinds, such as {left[0]}.")
-    return taken
+def find_field(field: str, names: Sequence[str]) -> str | None:
+    matches = [field] if field in names else [name for name in names if name.strip().lower() == field.strip().lower()]
+    return matches[0] if len(matches) == 1 and names.count(matches[0]) == 1 else None
 
 
-def _without_outputs(files: list[Path]) -> list[Path]:
-    """Otherwise a run or an export inside the source would change the data that the next start finds."""
+@dataclasses.dataclass
+class Reader:
+    encoding: str = "utf-8"
+    share_read: Callable[[], float] = lambda: 1.0  # of the file that was opened last
 
-    @functools.cache
-    def is_output(path: Path) -> bool:
-        if path.parent == path:
-            return False
-        for names, marks in _OUTPUTS:
-            if re.fullmatch(names, path.name) and any((path.parent / mark).exists() for mark in marks):
-                return True
-        return is_output(path.parent)
+    def __post_init__(self) -> None:
+        try:
+            "".encode(self.encoding)
+        except LookupError:
+            raise UserError(f"There is no encoding {self.encoding!r}. Try utf-8, utf-16, cp1252 or gb18030.") from None
 
-    return [file for file in files if not is_output(file)]
+    def documents(self, path: Path, field: str) -> Iterator[Document]:
+        """A text file is one document. The others hold one in the `field` of each record."""
+        if suffix(path) in RECORDS:
+            return ([record.text(field)] for record in self.records(path, [field]))
+        return iter([self._blocks(path)])
+
+    def records(self, path: Path, only: Sequence[str] = ()) -> Iterator[Record]:
+        """With `only`, other fields may be left unread."""
+        match suffix(path):
+            case ".jsonl" | ".ndjson":
+                return self._json_lines(path)
+            case ".json":
+                return self._json(path)
+            case ".csv" | ".tsv":
+                return self._table(path, only)
+            case ".parquet":
+                return self._parquet(path, only)
+        raise UserError(f"{path} holds no records. Give one of these kinds of file: {', '.join(RECORDS)}.")
+
+    def _read(self, path: Path, read: Callable[[io.TextIOWrapper], str]) -> Iterator[tuple[int, str]]:
+        """Runs of text, each with its first line's number. Any line end becomes a newline."""
+        with _reported(path), pyarrow.OSFile(str(path)) as raw:
+            self.share_read = lambda: 1.0 if raw.closed else raw.tell() / max(raw.size(), 1)
+            stream = pyarrow.input_stream(raw, CODECS.get(path.suffix.lower()), 2**16)
+            file, line = io.TextIOWrapper(stream, self.encoding, "surrogateescape"), 1
+            while text := read(file):
+                if (at := _first_surrogate(text)) >= 0 or (at := text.find("\0")) >= 0:
+                    cause = "a NUL byte, as in UTF-16 or binary files, so " * (text[at] == "\0")
+                    line += text.count("\n", 0, at)
+                    raise UserError(
+                        f"{path}, line {line}: {cause}this is not {self.encoding.upper()} text. "
+                        "Name its encoding with --encoding or data.encoding, such as cp1252 or utf-16."
+                    )
+                yield line, text
+                line += text.count("\n")
+
+    def _blocks(self, path: Path) -> Iterator[str]:
+        for n, (_, block) in enumerate(self._read(path, lambda file: file.read(BLOCK))):
+            yield block if n else block.removeprefix("\ufeff")
+
+    def _lines(self, path: Path) -> Iterator[tuple[int, str]]:
+        for number, line in self._read(path, lambda file: file.readline(RECORD_LIMIT + 1)):
+            if len(line) > RECORD_LIMIT:
+                _too_long(f"{path}, line {number}")
+            yield number, line
+
+    def _json_lines(self, path: Path) -> Iterator[Record]:
+        for number, line in self._lines(path):
+            where, line = (
+                f"{path}, line {number}",
+                line.removeprefix("\ufeff"),
+            )  # files joined by `cat` keep their marks
+            if line and not line.isspace():
+                try:
+                    yield _record(json.loads(line), where)
+                except (ValueError, RecursionError) as error:
+                    raise UserError(
+                        f"{where}: not JSON ({_cause(error)}). Each line must hold one whole object."
+                    ) from None
+
+    def _json(self, path: Path) -> Iterator[Record]:
+        """The objects of an array, or objects that simply follow each other, one at a time."""
+        blocks, decoder = self._blocks(path), json.JSONDecoder()
+        text, at, line, in_array = "", 0, 1, False
+        while True:
+            start = _BETWEEN_RECORDS.match(text, at).end()  # type: ignore[union-attr]
+            line, at = line + text.count("\n", at, start), start
+            if text.startswith("]" if in_array else "[", at):
+                at, in_array = at + 1, not in_array
+                continue
+            try:
+                value, at = decoder.raw_decode(text, start)
+            except (ValueError, RecursionError) as error:
+                # The record may only be unfinished. Each try reads as much again, so a long one takes linear time.
+                fault, rest = getattr(error, "pos", start), text[start:]
+                unfinished = len(text) - fault < 16 or _cause(error).startswith("Unterminated")
+                if unfinished and len(rest) > RECORD_LIMIT:
+                    _too_long(f"{path}, line {line}")
+                if more := "".join(itertools.islice(blocks, unfinished * (1 + len(rest) // BLOCK))):
+                    text, at = rest + more, 0
+                    continue
+                if not rest and not in_array:
+                    return
+                line += text.count("\n", start, fault)
+                cause = _cause(error) if rest else "the array is never closed"
+                raise UserError(f"{path}, line {line}: not JSON ({cause}). Mend the file, or copy it again.") from None
+            yield _record(value, f"{path}, line {line}")
+            line += text.count("\n", start, at)
+
+    def _table(self, path: Path, only: Sequence[str]) -> Iterator[Record]:
+        """The first line that is not blank names the columns, and shows what parts them."""
+        lines: Iterator[str] = (
+            line if number > 1 else line.removeprefix("\ufeff") for number, line in self._lines(path)
+        )
+        lines, ahead = itertools.tee(lines)
+        header = next((line for line in ahead if line.strip(",; \t\n")), "")
+        del ahead  # or every line would be kept for it
+        # A header with no separator is one column, in which a comma is text.
+        separator = max("\x1f\t;,", key=re.sub('"[^"]*"', "", header).count)
+        csv.field_size_limit(max(RECORD_LIMIT, csv.field_size_limit()))
+        rows = csv.reader(lines, delimiter=separator, strict=True)
+        names: list[str] = []
+        where = f"{path}, line 1"
+        try:
+            for cells in rows:
+                if not any(map(str.strip, cells)):
+                    pass
+                elif not names:
+                    names = cells
+                    for field in only:
+                        _name_of(field, names, str(path))
+                elif any(map(str.strip, cells[len(names) :])):
+                    raise csv.Error(f"{len(cells)} cells under {len(names)} names")
+                else:
+                    yield Record(dict(itertools.zip_longest(names, cells[: len(names)])), where)
+                where = f"{path}, line {rows.line_num + 1}"
+        except csv.Error as error:
+            if "field limit" in str(error):
+                _too_long(where)
+            raise UserError(
+                f"{where}: not a row of this table ({summary(error)}). A cell that holds a separator, a quote or a "
+                "line break must stand in quotes, with its own quotes doubled."
+            ) from None
+
+    def _parquet(self, path: Path, only: Sequence[str]) -> Iterator[Record]:
+        with _reported(path), pyarrow.parquet.ParquetFile(path, buffer_size=BLOCK, pre_buffer=False) as file:
+            columns = [_name_of(field, file.schema_arrow.names, str(path)) for field in only] or None
+            groups = [file.metadata.row_group(n) for n in range(file.num_row_groups)]
+            widest = max((group.total_byte_size // max(group.num_rows, 1) for group in groups), default=0)
+            batches = file.iter_batches(min(256, 1 + 4 * BLOCK // (1 + widest)), columns=columns, use_threads=False)
+            number, total = 0, max(file.metadata.num_rows, 1)
+            self.share_read = lambda: number / total
+            for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
+                yield Record(row, f"{path}, row {number}")
 
 
 @contextlib.contextmanager
 def _reported(path: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, UnicodeDecodeError, pyarrow.ArrowException) as error:
-        raise UserError(f"{path} cannot be read: {summary(error)}") from None
+    except (OSError, UnicodeError, pyarrow.ArrowException) as error:
+        way_out = "\nName its encoding with --encoding or data.encoding." * isinstance(error, UnicodeError)
+        raise UserError(f"{path} cannot be read: {summary(error)}{way_out}") from None
 
 
-def _open(path: Path) -> io.TextIOWrapper:
-    """Drops a byte-order mark, reads any line end as a newline, and keeps bad bytes for `_check` to find."""
-    codec = CODECS.get(path.suffix.lower())
-    return io.TextIOWrapper(pyarrow.input_stream(path, codec, 2**20), "utf-8-sig", "surrogateescape")
+def _record(value: Any, where: str) -> Record:
+    if not isinstance(value, dict):
+        raise UserError(f'{where}: each record must be one object, such as {{"text": "..."}}.')
+    return Record(value, where)
 
 
-def _check(text: str, path: Path, first_line: int) -> None:
-    if (at := _first_surrogate(text)) >= 0:
-        cause = "this is not UTF-8"
-    elif (at := text.find("\0")) >= 0:
-        cause = "a NUL byte, as in UTF-16 or binary files, so this is not UTF-8"
-    else:
-        return
-    line = first_line + text.count("\n", 0, at)
-    raise UserError(f"{path}, line {line}: {cause} text. Save the file as plain UTF-8.")
+def _cause(error: Exception) -> str:
+    return getattr(error, "msg", "nested too deeply" if isinstance(error, RecursionError) else summary(error))
+
+
+def _too_long(where: str) -> NoReturn:
+    raise UserError(
+        f"{where}: a record passes the limit of {RECORD_LIMIT:,} characters. Look for a quote that is never closed, "
+        "or save so long a text as a .txt file, which has no limit."
+    )
 
 
 def _first_surrogate(text: str) -> int:
     try:
-        text.encode()
+        text.isascii() or text.encode()
     except UnicodeEncodeError as error:
         return error.start
     return -1
 
 
-def _text(path: Path) -> Iterator[str]:
-    with _reported(path), _open(path) as file:
-        line = 1
-        while block := file.read(2**20):
-            _check(block, path, line)
-            line += block.count("\n")
-            yield block
-
-
-def _json_lines(path: Path) -> Iterator[Record]:
-    with _open(path) as file:
-        for number, line in enumerate(file, 1):
-            if line.isspace():
-                continue
-            _check(line, path, number)
-            where = f"{path}, line {number}"
-            try:
-                record = json.loads(line.removeprefix("\ufeff"))  # files joined by `cat` keep their marks
-            except (ValueError, RecursionError) as error:
-                cause = getattr(error, "msg", "nested too deeply")
-                raise UserError(f"{where}: not JSON ({cause}). Each line must hold one whole object.") from None
-            if not isinstance(record, dict):
-                raise UserError(f'{where}: each line must hold one object, such as {{"text": "..."}}.')
-            yield Record(record, where)
-
-
-def _parquet(path: Path, only: str | None) -> Iterator[Record]:
-    with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-        columns = [_find_field(only, file.schema_arrow.names, str(path))] if only else None
-        rows = (row for batch in file.iter_batches(256, columns=columns) for row in batch.to_pylist())
-        yield from (Record(row, f"{path}, row {number}") for number, row in enumerate(rows, 1))
-
-
-def _find_field(field: str, names: Sequence[str], where: str) -> str:
-    matches = [field] if field in names else [name for name in names if name.strip().lower() == field.lower()]
-    if len(matches) != 1:
-        known = ", ".join(names) or "none"
-        raise UserError(f"{where} has no field {field!r}; it has {known}. Name one with --field, or data.field.")
-    return matches[0]
+def _name_of(field: str, names: Sequence[str], where: str) -> str:
+    if (name := find_field(field, names)) is None:
+        count = "more than one" if field.lower() in [name.strip().lower() for name in names] else "no"
+        known = ", ".join(name[:40] for name in names[:30]) or "none"
+        raise UserError(f"{where} has {count} field {field!r}; it has {known}. Name one with --field, or data.field.")
+    return name

@@ -9,9 +9,11 @@ from pathlib import Path
 import numpy as np
 
 from jaxgpt.console import counting
-from jaxgpt.data.prepare import texts
-from jaxgpt.data.readers import find_files, read_documents
-from jaxgpt.data.tokens import is_prepared, open_prepared
+from jaxgpt.data.foreign import characters_beside, open_foreign
+from jaxgpt.data.forms import Content, located, open_content
+from jaxgpt.data.rows import example_spans
+from jaxgpt.data.sources import Found, locate
+from jaxgpt.data.tokens import FIRST, SCORED, open_prepared
 from jaxgpt.errors import UserError
 from jaxgpt.evals.scoring import Request, Scorer
 from jaxgpt.tokenizer import Tokenizer, read_tokenizer
@@ -31,6 +33,16 @@ def windows(blocks: Iterable[np.ndarray], length: int, stride: int) -> Iterator[
         yield Request(held, len(held) - known)
 
 
+def answers(marked: np.ndarray, length: int) -> Iterator[Request]:
+    """Each answer in some examples, after as much as fits of what leads up to it."""
+    for example in np.split(marked, np.flatnonzero(marked & FIRST)[1:]):
+        ids = (example & np.uint32(FIRST - 1)).astype(np.int32)
+        for start, stop in np.flatnonzero(np.diff(example >= SCORED, prepend=False, append=False)).reshape(-1, 2):
+            for first in range(start, stop, length):
+                end = min(first + length, stop)
+                yield Request(ids[max(0, end - length - 1) : end], int(end - first))
+
+
 @dataclasses.dataclass
 class Perplexity:
     """Making one checks the options and reads the data through, so that no mistake waits for the model."""
@@ -39,6 +51,7 @@ class Perplexity:
     tokenizer: Tokenizer
     context: int
     field: str = "text"
+    encoding: str = "utf-8"
     split: str | None = None
     length: int | None = None
     stride: int | None = None
@@ -52,48 +65,56 @@ class Perplexity:
         if not 1 <= self._stride <= self._length:
             raise UserError(f"stride cannot be {self._stride}. Give 1 to the window's length, {self._length:,}.")
         self._sizes = np.array([len(token) for token in self.tokenizer.tokens])
-        self._documents: Iterator[Iterator[np.ndarray]]
-        if is_prepared(folder := Path(self.data).expanduser()):
-            self._open_side(folder)
-        elif self.split:
-            raise UserError(f"{self.data} is not a prepared folder, so it has no sides: it is scored whole.")
-        else:
-            files = find_files(self.data)
-            self._total = sum(map(self._checked_size, files))
-            self._documents = (self.tokenizer.encode_blocks(d) for f in files for d in read_documents(f, self.field))
-        self._requests: Iterator[Request] = (
-            request for blocks in self._documents for request in windows(blocks, self._length, self._stride)
-        )
-        if (first := next(self._requests, None)) is None:
+        found = locate(self.data)
+        requests = self._of_tokens(found) if found.prepared or found.holds_tokens else self._of_text(found)
+        if (first := next(requests, None)) is None:
             raise UserError(f"{self.data} has nothing to score: that takes a document of two tokens or more.")
-        self._requests = itertools.islice(itertools.chain([first], self._requests), self.limit)
+        self._requests = itertools.islice(itertools.chain([first], requests), self.limit)
 
-    def _checked_size(self, file: Path) -> int:
+    def _of_text(self, found: Found) -> Iterator[Request]:
+        if self.split:
+            raise UserError(f"{self.data} is not a prepared folder, so it has no sides: it is scored whole.")
+        content = open_content(found.files, self.field, self.encoding)
+        tokenizer = content.suited(self.tokenizer)
+        self._total = sum(self._checked_size(content, file) for file in content.files)
+        for file in content.files:
+            if content.kind == "documents":
+                for document in content.reader.documents(file, self.field):
+                    yield from windows(tokenizer.encode_blocks(document), self._length, self._stride)
+            else:
+                for example in (example for example in content.examples(file) if example.texts):
+                    yield from answers(example.encode(tokenizer), self._length)
+
+    def _checked_size(self, content: Content, file: Path) -> int:
         size, used = 0, set[str]()
-        for block in texts([file], self.field):
+        for block in content.texts(file):
             size += len(block.encode())
             used.update(block)
-        try:
+        with located(file):
             self.tokenizer.encode("".join(sorted(used)))
-        except UserError as error:
-            raise UserError(f"{file}: {error}") from None
         return size
 
-    def _open_side(self, folder: Path) -> None:
+    def _of_tokens(self, found: Found) -> Iterator[Request]:
         """A side is one stream with its end-of-text marks, as training's validation reads it."""
         if self.split not in (None, "val", "train"):
             raise UserError(f"split cannot be {self.split!r}. Choose val or train.")
-        prepared, theirs = open_prepared(folder), read_tokenizer(folder)
+        theirs = read_tokenizer(found.prepared) if found.prepared else characters_beside(found.files) or self.tokenizer
         if theirs.tokens != self.tokenizer.tokens:
             raise UserError(
-                f"{folder} was prepared with the tokenizer {theirs.name}, whose ids are not those of the model's "
+                f"{self.data} was prepared with the tokenizer {theirs.name}, whose ids are not those of the model's "
                 f"({self.tokenizer.name}). Give the text itself."
             )
-        side = prepared.train if self.split == "train" else prepared.val
+        prepared = open_prepared(found.prepared) if found.prepared else open_foreign(found.files, self.tokenizer, 0.0)
+        split = self.split or ("val" if found.prepared or len(prepared.val) else "train")
+        side = prepared.train if split == "train" else prepared.val
         if len(side) < 2:
-            raise UserError(f"The {self.split or 'val'} side of {folder} is empty. Choose the other with --split.")
+            raise UserError(f"The {split} side of {self.data} is empty. Choose the other with --split.")
         self._total = round(len(side) * self._sizes[side.read(0, BLOCK)].mean())
-        self._documents = iter([(side.read(at, BLOCK) for at in range(0, len(side), BLOCK))])
+        if side.examples:
+            for start, size in zip(*example_spans(side), strict=True):
+                yield from answers(side.marked(start, size), self._length)
+        else:
+            yield from windows((side.read(at, BLOCK) for at in range(0, len(side), BLOCK)), self._length, self._stride)
 
     def run(self, scorer: Scorer) -> dict[str, float]:
         scorer, tokens, size = dataclasses.replace(scorer, greedy=False), 0, 0

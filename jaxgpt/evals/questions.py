@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from jaxgpt.console import counting
-from jaxgpt.data.readers import Record, find_files, read_records
+from jaxgpt.data.readers import Reader, Record
+from jaxgpt.data.sources import locate, text_files
 from jaxgpt.errors import UserError
 from jaxgpt.evals.perplexity import exponential
 from jaxgpt.evals.scoring import Request, Score, Scorer, pair_request
@@ -35,12 +36,13 @@ class Questions(abc.ABC):
     tokenizer: Tokenizer
     context: int
     field: str = "text"
+    encoding: str = "utf-8"
     shots: int = 0
     seed: int = 0  # of the choice of shots
     limit: int | None = None  # of examples
 
     def __post_init__(self) -> None:
-        self._files = find_files(self.data)
+        self._files = text_files(locate(self.data), self.data)
         self._count = min(sum(1 for _ in self._questions()), self.limit or 2**63)
         if not self._count:
             raise UserError(f"{self.data} holds no examples.")
@@ -62,7 +64,7 @@ class Questions(abc.ABC):
                 advance(1)
 
     def _questions(self) -> Iterator[Question]:
-        return (self.question(record) for file in self._files for record in read_records(file))
+        return (self.question(record) for file in self._files for record in Reader(self.encoding).records(file))
 
     def _asked(self, question: Question) -> tuple[Question, list[Request]]:
         others = [prompt for prompt in self._solved if prompt != question.prompt]

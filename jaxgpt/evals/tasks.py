@@ -8,7 +8,6 @@ from jaxgpt.errors import UserError, suggest
 from jaxgpt.evals.perplexity import Perplexity
 from jaxgpt.evals.questions import Choice, Cloze
 from jaxgpt.loading import Source
-from jaxgpt.remote import local_source
 
 Task = Perplexity | Cloze | Choice
 TASKS: dict[str, type[Task]] = {"perplexity": Perplexity, "cloze": Cloze, "choice": Choice}
@@ -25,4 +24,4 @@ def open_task(name: str, data: str | os.PathLike, model: Source, **options: Any)
     if options.get("limit", 1) < 1:
         raise UserError(f"limit cannot be {options['limit']}. Give 1 or more.")
     context = model.config.context if "length" in options else model.window
-    return TASKS[name](local_source(os.fspath(data)), model.text_tokenizer(), context, **options)
+    return TASKS[name](os.fspath(data), model.text_tokenizer(), context, **options)

@@ -4,13 +4,9 @@ from typing import Any
 
 from jaxgpt.config import Config, Model, Transformer, override, to_dict
 from jaxgpt.config.codec import flatten
+from jaxgpt.config.tuning import TRAINING_ONLY
 from jaxgpt.errors import UserError, summary
 from jaxgpt.hf.families import FAMILIES, INERT, VALUES, Family
-
-_TRAINING_ONLY = {
-    "dropout", "attention.dropout", "init_std", "kernels", "mtp_heads", "mtp_weight",
-    "mlp.balance_loss", "mlp.z_loss", "mlp.bias_rate",
-}  # fmt: skip
 
 
 def read_config(fields: dict[str, Any], name: str) -> tuple[Family, Transformer]:
@@ -57,7 +53,7 @@ def write_config(model: Model, families: list[Family]) -> tuple[Family, dict[str
     if not isinstance(model, Transformer):
         raise UserError(f"No transformers family can express this model: it has model.kind={model.kind}.")
     ours = flatten(to_dict(model.resolved()))
-    idle = _TRAINING_ONLY | (set() if ours.get("mlp.dense_at") else {"mlp.dense_width"})
+    idle = TRAINING_ONLY | {"mtp_heads"} | (set() if ours.get("mlp.dense_at") else {"mlp.dense_width"})
     fits, obstacles = [], {}
     for family in families:
         fields = _fields(ours, family)

@@ -4,10 +4,10 @@ import json
 
 import tokenizers
 
-from jaxgpt.tokenizer import Chars, OwnTokenizer, Pretrained, Tokenizer
-from jaxgpt.tokenizer.pretrained import GENERATION, SETTINGS, SPELLING, TOKENIZER
-
-END_OF_TEXT = "<|endoftext|>"
+from jaxgpt.tokenizer import Chars, OwnTokenizer, Pretrained, Tiktoken, Tokenizer
+from jaxgpt.tokenizer.bpe import PATTERN, word_splitter
+from jaxgpt.tokenizer.own import END_OF_TEXT
+from jaxgpt.tokenizer.pretrained import GENERATION, SETTINGS, SPELLING, TEMPLATE, TOKENIZER
 
 
 def tokenizer_files(tokenizer: Tokenizer, context: int) -> dict[str, str]:
@@ -21,31 +21,28 @@ def tokenizer_files(tokenizer: Tokenizer, context: int) -> dict[str, str]:
         settings |= {"eos_token": END_OF_TEXT, "bos_token": END_OF_TEXT, "pad_token": END_OF_TEXT}
         settings |= {"clean_up_tokenization_spaces": False, "model_input_names": ["input_ids", "attention_mask"]}
         texts = {TOKENIZER: _converted(tokenizer).to_str(), SETTINGS: json.dumps(settings, indent=2)}
+        texts |= {TEMPLATE: tokenizer.chat_template} if tokenizer.chat_template else {}
     ids = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), tokenizer.end_of_text)
     return {GENERATION: json.dumps(ids, indent=2)} | texts
 
 
 def _converted(own: OwnTokenizer) -> tokenizers.Tokenizer:
-    tokens = own.tokens[: own.end_of_text]
+    def spelled(i: int, token: bytes) -> str:
+        if not token:  # the library numbers added tokens by the size of the vocabulary, so that may have no gaps
+            return END_OF_TEXT if i == own.end_of_text else f"<|unused_{i}|>"
+        return token.decode() if isinstance(own, Chars) else token.decode("latin-1").translate(SPELLING)
+
+    ranks = {spelled(i, token): i for i, token in enumerate(own.tokens)}
     if isinstance(own, Chars):
         # With an unknown token that is not in the vocabulary, a new character is an error and is not dropped.
-        vocabulary = {token.decode(): i for i, token in enumerate(tokens)}
-        converted = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], unk_token="<unknown>"))
+        converted = tokenizers.Tokenizer(tokenizers.models.BPE(ranks, [], unk_token="<unknown>"))
         converted.decoder = tokenizers.decoders.Fuse()
     else:
-        ranks = {token.decode("latin-1").translate(SPELLING): i for i, token in enumerate(tokens)}
-        merges = [_last_merge(token, ranks) for token in ranks if len(token) > 1]
-        converted = tokenizers.Tokenizer(tokenizers.models.BPE(ranks, merges))
-        converted.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)  # GPT-2's pattern
+        # tiktoken keeps only ranks, and joins any two neighbours that make a token.
+        halves = ((token[:n], token[n:]) for token in ranks for n in range(1, len(token)))
+        merges = [(left, right) for left, right in halves if left in ranks and right in ranks]
+        converted = tokenizers.Tokenizer(tokenizers.models.BPE(ranks, merges, ignore_merges=True))
+        converted.pre_tokenizer = word_splitter(own.pattern if isinstance(own, Tiktoken) else PATTERN)
         converted.decoder = tokenizers.decoders.ByteLevel()
     converted.add_special_tokens([END_OF_TEXT])
     return converted
-
-
-def _last_merge(token: str, ranks: dict[str, int]) -> tuple[str, str]:
-    """The pair that BPE joins to make `token`. tiktoken keeps only ranks, so the merging is played again."""
-    parts = list(token)
-    while len(parts) > 2:
-        i = min(range(len(parts) - 1), key=lambda i: ranks.get(parts[i] + parts[i + 1], len(ranks)))
-        parts[i : i + 2] = [parts[i] + parts[i + 1]]
-    return parts[0], parts[1]

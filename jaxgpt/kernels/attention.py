@@ -1,10 +1,12 @@
 """Attention. Queries are [B, K, G, T, H]; keys and values are [B, K, S, H], and may differ in H.
 
 Each causal kernel takes the `scale` of the scores, and the `window` of tokens that a query sees, with 0 for all.
+Given segments, a query sees only keys of its own.
 """
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -36,47 +38,60 @@ def attend(
     return (out_BKGTH / total_BKGT1).astype(v_BKSH.dtype)
 
 
-def causal_mask(places_BT: jax.Array, keys: int, window: int) -> jax.Array:
-    """[B, T, S] for queries that stand at these of S places."""
+def causal_mask(places_BT: jax.Array, keys: int, window: int, segments_BS: jax.Array | None = None) -> jax.Array:
+    """[B, T, S] for queries that stand at these of S places. With segments, they must be the last T."""
     back_BTS = places_BT[..., None] - jnp.arange(keys)
-    return (back_BTS >= 0) & (back_BTS < window) if window else back_BTS >= 0
+    visible_BTS = (back_BTS >= 0) & (back_BTS < window) if window else back_BTS >= 0
+    if segments_BS is None:
+        return visible_BTS
+    return visible_BTS & (segments_BS[:, -places_BT.shape[1] :, None] == segments_BS[:, None])
 
 
-def reference(q_BKGTH: jax.Array, k_BKSH: jax.Array, v_BKSH: jax.Array, scale: float, window: int) -> jax.Array:
+def reference(
+    q_BKGTH: jax.Array, k_BKSH: jax.Array, v_BKSH: jax.Array, segments_BS: Any = None, *, scale: float, window: int
+) -> jax.Array:
     T, S = q_BKGTH.shape[-2], k_BKSH.shape[-2]
-    return attend(q_BKGTH, k_BKSH, v_BKSH, scale, causal_mask(jnp.arange(S - T, S)[None], S, window))
+    return attend(q_BKGTH, k_BKSH, v_BKSH, scale, causal_mask(jnp.arange(S - T, S)[None], S, window, segments_BS))
 
 
-def blocked(q_BKGTH: jax.Array, k_BKSH: jax.Array, v_BKSH: jax.Array, scale: float, window: int) -> jax.Array:
+def blocked(
+    q_BKGTH: jax.Array, k_BKSH: jax.Array, v_BKSH: jax.Array, segments_BS: Any = None, *, scale: float, window: int
+) -> jax.Array:
     """Each block of queries meets only the keys that it can see, which skips nearly half of the work, or more."""
     length, blocks = q_BKGTH.shape[-2], []
     size = max(QUERY_BLOCK, length // 8)  # more blocks would save little and compile slowly
     for start in range(0, length, size):
         seen = slice(max(0, start - window + 1) if window else 0, start + size)
-        q = q_BKGTH[..., start : start + size, :]
-        blocks.append(reference(q, k_BKSH[..., seen, :], v_BKSH[..., seen, :], scale, window))
+        q, segments = q_BKGTH[..., start : start + size, :], None if segments_BS is None else segments_BS[:, seen]
+        blocks.append(reference(q, k_BKSH[..., seen, :], v_BKSH[..., seen, :], segments, scale=scale, window=window))
     return jnp.concatenate(blocks, axis=-2)
 
 
-def cudnn(q_BKGTH: jax.Array, k_BKSH: jax.Array, v_BKSH: jax.Array, scale: float, window: int) -> jax.Array:
+def cudnn(
+    q_BKGTH: jax.Array, k_BKSH: jax.Array, v_BKSH: jax.Array, segments_BS: Any = None, *, scale: float, window: int
+) -> jax.Array:
     """Flash attention on one NVIDIA GPU. XLA cancels these transposes against the layer's own."""
     (B, K, G, T, H), value_size = q_BKGTH.shape, v_BKSH.shape[-1]
     # The call takes one size of head, and zeros change no product.
     arrays = (q_BKGTH.reshape(B, K * G, T, H), k_BKSH, v_BKSH)
     q, k, v = (resize(x, (*x.shape[:-1], max(H, value_size))).swapaxes(1, 2) for x in arrays)
-    band = (window - 1, 0) if 0 < window < T else None
+    band, mask_B1TS = (window - 1, 0) if 0 < window < T else None, None
+    if segments_BS is not None:  # it takes no segments, but one mask serves all heads and layers
+        band, mask_B1TS = None, causal_mask(jnp.arange(T)[None], T, window, segments_BS)[:, None]
     out_BTNH = jax.nn.dot_product_attention(
-        q, k, v, scale=scale, is_causal=True, local_window_size=band, implementation="cudnn"
+        q, k, v, mask=mask_B1TS, scale=scale, is_causal=True, local_window_size=band, implementation="cudnn"
     )
     return out_BTNH[..., :value_size].swapaxes(1, 2).reshape(B, K, G, T, value_size)
 
 
-def on_each_device(kernel: Callable, q: jax.Array, k: jax.Array, v: jax.Array, scale: float, window: int) -> jax.Array:
+def on_each_device(
+    kernel: Callable, q: jax.Array, k: jax.Array, v: jax.Array, segments_BS: Any = None, **options: Any
+) -> jax.Array:
     """Also on a mesh of one device: outside shard_map, cuDNN's call defeats the compilation cache."""
-    local, spec = functools.partial(kernel, scale=scale, window=window), partition("rows", "heads")
-    if jax.sharding.get_abstract_mesh().empty:
-        return local(q, k, v)
-    return jax.shard_map(local, in_specs=spec, out_specs=spec, check_vma=False)(q, k, v)
+    local, spec = functools.partial(kernel, **options), partition("rows", "heads")
+    if not jax.sharding.get_abstract_mesh().empty:
+        local = jax.shard_map(local, in_specs=(spec, spec, spec, partition("rows")), out_specs=spec, check_vma=False)
+    return local(q, k, v, segments_BS)
 
 
 CAUSAL: dict[str, Callable[..., jax.Array]] = {

@@ -1,5 +1,6 @@
 """The one matrix product."""
 
+import abc
 from typing import Any
 
 import jax
@@ -13,3 +14,18 @@ def product(axes: str, a: jax.Array, b: jax.Array, result: Any = None) -> jax.Ar
     """
     precision = "highest" if a.dtype == jnp.float32 else None
     return jnp.einsum(axes, a, b.astype(a.dtype), precision=precision, preferred_element_type=result or a.dtype)
+
+
+class Matrix(abc.ABC):
+    """Stands among the weights for an array that is cheaper kept in parts. A subclass must be a pytree."""
+
+    @abc.abstractmethod
+    def whole(self) -> jax.Array: ...
+
+    @abc.abstractmethod
+    def after(self, x_NI: jax.Array) -> jax.Array:
+        """The product of `x_NI` and this."""
+
+
+def times(x_NI: jax.Array, matrix_IO: jax.Array | Matrix) -> jax.Array:
+    return matrix_IO.after(x_NI) if isinstance(matrix_IO, Matrix) else product("NI,IO->NO", x_NI, matrix_IO)

@@ -13,7 +13,9 @@ INTERPRET = False  # runs the kernels' own code on a CPU, for tests
 LANES = 128  # every tile is a multiple of this
 
 
-def splash(q_BKGTH: jax.Array, k_BKSH: jax.Array, v_BKSH: jax.Array, scale: float, window: int) -> jax.Array:
+def splash(
+    q_BKGTH: jax.Array, k_BKSH: jax.Array, v_BKSH: jax.Array, segments_BS: Any = None, *, scale: float, window: int
+) -> jax.Array:
     from jax.experimental.pallas.ops.tpu import splash_attention as library  # Pallas is slow to import
 
     B, K, G, T, _ = q_BKGTH.shape
@@ -28,7 +30,8 @@ def splash(q_BKGTH: jax.Array, k_BKSH: jax.Array, v_BKSH: jax.Array, scale: floa
         library.MultiHeadMask([mask] * (K * G)), block_sizes=library.BlockSizes(**sizes), interpret=INTERPRET
     )
     arrays = (scale * q_BKGTH.reshape(B, K * G, T, -1), k_BKSH, v_BKSH)  # splash does not scale
-    out_BNTH = jax.vmap(kernel)(*(resize(x, (*x.shape[:2], length, x.shape[-1])) for x in arrays))
+    segments = None if segments_BS is None else library.SegmentIds(*[resize(segments_BS, (B, length))] * 2)
+    out_BNTH = jax.vmap(kernel)(*(resize(x, (*x.shape[:2], length, x.shape[-1])) for x in arrays), segments)
     return out_BNTH[:, :, :T].reshape(B, K, G, T, -1)
 
 

@@ -22,12 +22,11 @@ class Attention(Layer):
         """[B, T, N, H]. If `cached`, the keys are a cache's slots; if not, they are these T tokens."""
         (B, K, G, T, _), S = q_BKGTH.shape, k_BKSH.shape[-2]
         rate = 0 if context.dropout_keys_B is None else getattr(self.options, "dropout", 0)
-        if self.kernels.attention != "reference" and not cached and context.segments_BT is None and not rate:
-            out_BKGTH = CAUSAL[self.kernels.attention](q_BKGTH, k_BKSH, v_BKSH, scale, window)
+        segments_BT = None if cached else context.segments_BT
+        if self.kernels.attention != "reference" and not cached and not rate:
+            out_BKGTH = CAUSAL[self.kernels.attention](q_BKGTH, k_BKSH, v_BKSH, segments_BT, scale=scale, window=window)
         else:
-            visible_BTS = causal_mask(context.positions_BT if cached else jnp.arange(T)[None], S, window)
-            if not cached and context.segments_BT is not None:
-                visible_BTS &= context.segments_BT[:, :, None] == context.segments_BT[:, None, :]
+            visible_BTS = causal_mask(context.positions_BT if cached else jnp.arange(T)[None], S, window, segments_BT)
             drop = functools.partial(dropout, rate=rate, context=context, place="attention")
             out_BKGTH = attend(q_BKGTH, k_BKSH, v_BKSH, scale, visible_BTS, drop, self.show)
         return jnp.moveaxis(out_BKGTH, 3, 1).reshape(B, T, K * G, -1)

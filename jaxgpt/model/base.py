@@ -11,8 +11,8 @@ import jax.numpy as jnp
 
 from jaxgpt.config import Transformer
 from jaxgpt.kernels import Kernels
-from jaxgpt.kernels.products import product
-from jaxgpt.model.weights import normal, weight
+from jaxgpt.kernels.products import times
+from jaxgpt.model.weights import normal, stored_weight, weight
 from jaxgpt.sharding import Spec, Tree, shard
 
 
@@ -33,6 +33,9 @@ class Context(NamedTuple):
 def make_context(tokens_BT: jax.Array, positions_BT: Any, segments_BT: Any, dropout_keys_B: Any) -> Context:
     if positions_BT is None:
         positions_BT = jnp.broadcast_to(jnp.arange(tokens_BT.shape[1]), tokens_BT.shape)
+        if segments_BT is not None:
+            is_first_BT = segments_BT != jnp.roll(segments_BT, 1, axis=1)
+            positions_BT -= jax.lax.cummax(jnp.where(is_first_BT, positions_BT, 0), axis=1)
     return Context(positions_BT, segments_BT, dropout_keys_B)
 
 
@@ -76,8 +79,8 @@ class Linear(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        kernel = weight(self, "kernel", Spec((x.shape[-1], self.size), self.axes, normal(self.std), "matrix"))
-        y = product("NI,IO->NO", x.reshape(-1, x.shape[-1]), kernel)  # XLA's CPU products are fastest on two axes
+        kernel = stored_weight(self, "kernel", Spec((x.shape[-1], self.size), self.axes, normal(self.std), "matrix"))
+        y = times(x.reshape(-1, x.shape[-1]), kernel)  # XLA's CPU products are fastest on two axes
         if self.bias:
             y += weight(self, "bias", Spec((self.size,), self.axes[1:])).astype(x.dtype)
         return y.reshape(*x.shape[:-1], self.size)

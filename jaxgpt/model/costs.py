@@ -51,14 +51,16 @@ class Outline:
     def parameters(self, *, active: bool = False) -> int:
         return self.total(self.specs, functools.partial(count_parameters, active=active))
 
-    def flops_per_token(self, length: int) -> int:
-        """Of training: 6 for each active weight but those that are only looked up, and causal attention."""
+    def flops_per_token(self, length: int, *, frozen: bool = False) -> int:
+        """Of training: attention, and 6 for each active weight that is not only looked up, or 4 if they are frozen."""
         config = self.model.config
         if isinstance(config, Ngram):
             return 0
         # The token table is multiplied once for each prediction if it is the head, and else a head of its size is.
         tables = getattr(config, "mtp_heads", 0) - (not getattr(config, "tied", False))
-        flops = 6.0 * (self.parameters(active=True) + tables * count_parameters(self.specs["tokens"]))
+        flops = (4.0 if frozen else 6.0) * (
+            self.parameters(active=True) + tables * count_parameters(self.specs["tokens"])
+        )
 
         def count(method: Callable, arguments: tuple, named: dict, call: Any) -> Any:
             nonlocal flops

@@ -25,7 +25,8 @@ class Network(Module):
     """`model(tokens_BT, positions_BT, segments_BT, cache)` returns hidden states, the cache, and side results by name.
 
     With no cache, a token sees those before it in its segment, and the cache returned holds these T tokens.
-    With one, a token's slot is its position, and it sees the slots up to its own. Positions default to 0, 1, 2...
+    With one, a token's slot is its position, and it sees the slots up to its own. Positions
+    default to 0, 1, 2... in each segment.
     """
 
     config: Any
@@ -47,10 +48,10 @@ class Network(Module):
         return jnp.where(targets_BT >= 0, -self.scores(hidden_BTD, jnp.maximum(targets_BT, 0))[0], 0.0)
 
     def objective(
-        self, tokens_BT: jax.Array, targets_BT: jax.Array, dropout_keys_B: jax.Array | None = None
+        self, tokens_BT: jax.Array, targets_BT: jax.Array, segments_BT: Any = None, dropout_keys_B: Any = None
     ) -> tuple[jax.Array, dict[str, Mean]]:
         """What training lowers, summed over the targets, and the figures to log. `loss` is the cross-entropy alone."""
-        loss = self.mean_loss(self(tokens_BT, dropout_keys_B=dropout_keys_B)[0], targets_BT)
+        loss = self.mean_loss(self(tokens_BT, None, segments_BT, dropout_keys_B=dropout_keys_B)[0], targets_BT)
         return loss.total, {"loss": loss}
 
     def mean_loss(self, hidden_BTD: jax.Array, targets_BT: jax.Array) -> Mean:

@@ -120,16 +120,19 @@ class Transformer(Headed):
         return self.mtp[head](hidden_BTD, next_BTD, context, cache)
 
     def objective(
-        self, tokens_BT: jax.Array, targets_BT: jax.Array, dropout_keys_B: jax.Array | None = None
+        self, tokens_BT: jax.Array, targets_BT: jax.Array, segments_BT: Any = None, dropout_keys_B: Any = None
     ) -> tuple[jax.Array, dict[str, Mean]]:
-        hidden_BTD, _, aux = self(tokens_BT, dropout_keys_B=dropout_keys_B)
+        hidden_BTD, _, aux = self(tokens_BT, None, segments_BT, dropout_keys_B=dropout_keys_B)
         figures = {"loss": self.mean_loss(hidden_BTD, targets_BT)}
         total = figures["loss"].total
-        routed = {name: (routing, targets_BT >= 0) for name, routing in aux.items()}
+        is_real_BT = targets_BT >= 0 if segments_BT is None else segments_BT > 0
+        routed = {name: (routing, is_real_BT) for name, routing in aux.items()}
 
-        context = make_context(tokens_BT, None, None, dropout_keys_B)
+        context = make_context(tokens_BT, None, segments_BT, dropout_keys_B)
         for head in range(self.config.mtp_heads):
             tokens_BT, targets_BT = _shifted(tokens_BT, 0), _shifted(targets_BT, -1)
+            if segments_BT is not None:
+                targets_BT = jnp.where(_shifted(segments_BT, 0) == segments_BT, targets_BT, -1)
             hidden_BTD, _, routing = self.look_ahead(
                 head, hidden_BTD, tokens_BT, context.in_block(self.config.layers + head)
             )

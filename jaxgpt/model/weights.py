@@ -12,11 +12,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgpt.kernels import Kernels
+from jaxgpt.kernels.products import Matrix
 from jaxgpt.sharding import Layout, Spec, Tree, resize
 
 
 def weight(module: nn.Module, name: str, spec: Spec) -> jax.Array:
     """Like `module.param`, except that the array may come padded along its vocabulary."""
+    stored = stored_weight(module, name, spec)
+    return stored.whole() if isinstance(stored, Matrix) else stored
+
+
+def stored_weight(module: nn.Module, name: str, spec: Spec) -> jax.Array | Matrix:
     if module.is_mutable_collection("specs") and not module.is_initializing():
         module.put_variable("specs", name, spec)
         return jnp.zeros(spec.shape, spec.dtype)

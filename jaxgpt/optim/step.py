@@ -10,18 +10,25 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxgpt.config import Optimizer
+from jaxgpt.config import Lora, Optimizer
 from jaxgpt.data.batches import Batch
 from jaxgpt.errors import UserError, nearest_divisors
-from jaxgpt.model import Network, create_weights, stacks
+from jaxgpt.model import Network, create_weights, lora, stacks
 from jaxgpt.model.costs import Outline
+from jaxgpt.model.network import Mean
 from jaxgpt.optim.optimizers import update_rule
 from jaxgpt.sharding import BATCH, ROWS, Layout, Spec, Tree, batch_shards, for_products, row_shards, shapes_of
 
 
 class State(NamedTuple):
-    weights: Tree
+    weights: Tree  # those that train: under LoRA, the adapters
     optimizer: Tree
+    frozen: Tree = None  # under LoRA, the model's own
+
+    @property
+    def changing(self) -> dict[str, Tree]:
+        """What a checkpoint holds."""
+        return {"weights": self.weights, "optimizer": self.optimizer}
 
 
 class Metrics(NamedTuple):
@@ -30,9 +37,13 @@ class Metrics(NamedTuple):
     others: dict[str, jax.Array]  # the model's further figures
 
 
-def summed_loss(model: Network, weights: Tree, batch: Batch) -> jax.Array:
-    hidden_BTD, _, _ = model.apply({"params": weights}, batch.tokens_BT)
-    return jnp.sum(model.apply({"params": weights}, hidden_BTD, batch.targets_BT, method="losses"))
+def summed_loss(model: Network, weights: Tree, batch: Batch) -> Mean:
+    hidden_BTD, _, _ = model.apply({"params": weights}, batch.tokens_BT, None, batch.segments_BT)
+    return model.apply({"params": weights}, hidden_BTD, batch.targets_BT, method="mean_loss")
+
+
+def mean_of(parts: list[Mean]) -> float:
+    return sum(float(part.total) for part in parts) / sum(int(part.weight) for part in parts)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,11 +53,19 @@ class Learner:
     model: Network
     optimizer: Optimizer
     layout: Layout
+    lora: Lora = Lora()  # noqa: RUF009
+    has_segments: bool = False  # whether its batches do
+
+    @functools.cached_property
+    def model_specs(self) -> Tree:
+        return Outline(self.model).whole_specs
 
     @functools.cached_property
     def specs(self) -> State:
         """A Spec for every stored array. A moment lies as its weight does; the rest is on every device."""
-        weights = Outline(self.model).whole_specs
+        weights, frozen = self.model_specs, None
+        if self.lora.rank:
+            weights, frozen = lora.adapter_specs(weights, self.lora), for_products(weights, self.model.kernels.dtype)
         by_path = dict(jax.tree.leaves_with_path(weights))
 
         def spec_of(path: tuple, array: jax.ShapeDtypeStruct) -> Spec:
@@ -55,7 +74,7 @@ class Learner:
             return Spec(array.shape, axes, dtype=array.dtype)
 
         optimizer = jax.eval_shape(update_rule(self.optimizer, 0.0, weights).init, shapes_of(weights))
-        return State(weights, jax.tree.map_with_path(spec_of, optimizer))
+        return State(weights, jax.tree.map_with_path(spec_of, optimizer), frozen)
 
     @functools.cached_property
     def held(self) -> State:
@@ -73,10 +92,17 @@ class Learner:
     def release(self, held: Tree) -> Tree:
         return stacks.unstacked(held, self._held_runs, stacks.move_out_of_stack)
 
-    def create_state(self, seed: int) -> State:
-        weights = self.hold(create_weights(self.specs.weights, self.layout, seed))
+    def create_state(self, seed: int, start: Tree = None) -> State:
+        """From random weights, or from those of `start`, which it uses up."""
+        frozen, start = (start, None) if self.lora.rank else (None, start)
+        weights = self.hold(start or create_weights(self.specs.weights, self.layout, seed))
         init = update_rule(self.optimizer, 0.0, self.held.weights).init
-        return State(weights, jax.jit(init, out_shardings=self.layout.shardings(self.held.optimizer))(weights))
+        moments = jax.jit(init, out_shardings=self.layout.shardings(self.held.optimizer))(weights)
+        return State(weights, moments, self.hold(frozen))
+
+    def whole(self, weights: Tree, frozen: Tree) -> Tree:
+        """The weights as the model takes them."""
+        return lora.adapted(frozen, weights, self.lora) if self.lora.rank else weights
 
     def step(
         self, state: State, batch: Batch, rate: jax.Array, key_data: jax.Array, micro_batch: int
@@ -86,24 +112,24 @@ class Learner:
         They and the rate are arguments, so that one compiled program serves every seed, rate and length of run.
         """
         with jax.sharding.use_abstract_mesh(self.layout.mesh.abstract_mesh):
-            figures, grads = self.gradients(state.weights, batch, key_data, micro_batch)
+            figures, grads = self.gradients(state, batch, key_data, micro_batch)
             grad_norm = optax.tree.norm(grads)
             if self.optimizer.clip is not None:
                 grads, _ = optax.clip_by_global_norm(self.optimizer.clip).update(grads, optax.EmptyState())
             rule = update_rule(self.optimizer, rate, self.held.weights)
             updates, optimizer = rule.update(grads, state.optimizer, state.weights)
             weights = self.model.after_update(optax.apply_updates(state.weights, updates), figures)
-            return State(weights, optimizer), Metrics(figures.pop("loss"), grad_norm, figures)
+            return State(weights, optimizer, state.frozen), Metrics(figures.pop("loss"), grad_norm, figures)
 
-    def gradients(self, weights: Tree, batch: Batch, key_data: jax.Array, micro_batch: int) -> tuple[dict, Tree]:
+    def gradients(self, state: State, batch: Batch, key_data: jax.Array, micro_batch: int) -> tuple[dict, Tree]:
         """The model's figures, and the gradient of its mean objective, whatever the mesh and the micro-batch."""
         targets = jnp.maximum(jnp.sum(batch.targets_BT >= 0), 1)
-        weights, specs = self.working_copy(weights)
+        weights, frozen, specs = self.working_copy(state)
         keys_B = jax.random.split(jax.random.wrap_key_data(key_data, impl="threefry2x32"), len(batch.tokens_BT))
 
         @functools.partial(jax.grad, has_aux=True)
         def one_pass(weights: Tree, rows: Tree) -> tuple[jax.Array, Tree]:
-            total, figures = self.model.apply({"params": weights}, *rows, method="objective")
+            total, figures = self.model.apply({"params": self.whole(weights, frozen)}, *rows, method="objective")
             return total / targets, figures
 
         def accumulate(passes: Tree) -> tuple[Tree, Tree]:
@@ -121,22 +147,24 @@ class Learner:
         figures = {name: mean.total / jnp.maximum(mean.weight, 1) for name, mean in figures.items()}
         return figures, grads if self._held_runs else stacks.unstacked(grads, stacks.runs_to_scan(self.model))
 
-    def working_copy(self, weights: Tree) -> tuple[Tree, Tree]:
-        """The weights and their Specs, with the blocks to be scanned in stacks, already in the type of the products."""
+    def working_copy(self, state: State) -> tuple[Tree, Tree, Tree]:
+        """The weights, the frozen ones and the first's Specs. Blocks to be scanned are stacked and cast."""
         runs = stacks.runs_to_scan(self.model)
-        specs, weights = stacks.stacked_specs(self.specs.weights, runs), stacks.stacked(weights, runs)
+        specs = stacks.stacked_specs(self.specs.weights, runs)
+        weights, frozen = stacks.stacked((state.weights, state.frozen), runs)
         for name in runs:
             cast = for_products(specs[name], self.model.kernels.dtype)
             weights[name] = jax.tree.map(lambda array, spec: array.astype(spec.dtype), weights[name], cast)
-        return weights, specs
+        return weights, frozen, specs
 
-    def score(self, weights: Tree, batch: Batch) -> jax.Array:
+    def score(self, state: State, batch: Batch) -> Mean:
         """The summed loss of a batch that fits in one pass, with no dropout."""
         with jax.sharding.use_abstract_mesh(self.layout.mesh.abstract_mesh):
-            weights, _ = self.working_copy(weights)
+            weights = self.whole(*self.working_copy(state)[:2])
             rows = self._grouped(batch, len(batch.tokens_BT) // batch_shards(self.layout.mesh))
             rows = jax.tree.map(lambda array: array[:, 0], rows)
-            return jax.vmap(functools.partial(summed_loss, self.model, weights), spmd_axis_name="data")(rows).sum()
+            by_replica = jax.vmap(functools.partial(summed_loss, self.model, weights), spmd_axis_name="data")(rows)
+            return jax.tree.map(jnp.sum, by_replica)
 
     def compile_step(self, batch: int, length: int, micro_batch: int) -> jax.stages.Compiled:
         """`step(state, batch, rate, key_data)`, which gives up the memory of the state that it is passed."""
@@ -157,9 +185,9 @@ class Learner:
         return step.trace(state, self._batch_shapes(batch, length), rate, key_data)
 
     def compile_score(self, batch: int, length: int) -> jax.stages.Compiled:
-        weights = jax.tree.map(self.layout.placed, self.held.weights)
+        state = jax.tree.map(self.layout.placed, self.held)
         everywhere = NamedSharding(self.layout.mesh, PartitionSpec())
-        lowered = jax.jit(self.score, out_shardings=everywhere).lower(weights, self._batch_shapes(batch, length))
+        lowered = jax.jit(self.score, out_shardings=everywhere).lower(state, self._batch_shapes(batch, length))
         return lowered.compile(dict(self.model.kernels.compiler_options))
 
     @property
@@ -168,7 +196,7 @@ class Learner:
 
     def _batch_shapes(self, batch: int, length: int) -> Batch:
         ids_BT = jax.ShapeDtypeStruct((batch, length), jnp.int32, sharding=self.batch_sharding)
-        return Batch(ids_BT, ids_BT)
+        return Batch(ids_BT, ids_BT, ids_BT if self.has_segments else None)
 
     def _grouped(self, rows: Tree, micro_batch: int) -> Tree:
         """[B, ...] as [replica, pass, row, ...], with every row left on the device that holds it."""

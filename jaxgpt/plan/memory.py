@@ -15,9 +15,11 @@ import numpy as np
 from jax.extend import core
 from jax.sharding import AbstractMesh
 
+from jaxgpt.config import Lora
 from jaxgpt.kernels import Kernels
 from jaxgpt.kernels.attention import CAUSAL
 from jaxgpt.model.costs import Outline
+from jaxgpt.model.lora import adapted, adapter_specs
 from jaxgpt.model.stacks import runs_to_scan, stacked_specs
 from jaxgpt.sharding import MESH_AXIS, Spec, abstract_mesh, for_products, shapes_of
 
@@ -43,7 +45,7 @@ class _Array:
 
 
 class Pass:
-    def __init__(self, outline: Outline, rows: int, recompute: bool, length: int, platform: str) -> None:
+    def __init__(self, outline: Outline, lora: Lora, rows: int, recompute: bool, length: int, platform: str) -> None:
         self._on_cpu = platform == "cpu"
         self._arrays, self._counted = list[_Array](), list[bool]()
         model, specs = outline.model, outline.specs
@@ -54,14 +56,19 @@ class Pass:
             specs |= {name: for_products(specs[name], model.kernels.dtype) for name in runs}
             model, self._copies = model.clone(only=None), lambda names: 1
 
-        def loss(weights: Any, ids_BT: jax.Array, keys_B: jax.Array) -> jax.Array:
-            return model.apply({"params": weights}, ids_BT, ids_BT, keys_B, method="objective")[0]
+        specs, frozen = (
+            (adapter_specs(specs, lora), for_products(specs, model.kernels.dtype)) if lora.rank else (specs, None)
+        )
+
+        def loss(weights: Any, frozen: Any, ids_BT: jax.Array, keys_B: jax.Array) -> jax.Array:
+            weights = adapted(frozen, weights, lora) if lora.rank else weights
+            return model.apply({"params": weights}, ids_BT, ids_BT, None, keys_B, method="objective")[0]
 
         ids_BT = jax.ShapeDtypeStruct((rows, length), jnp.int32)
         keys_B = jax.eval_shape(lambda: jax.random.split(jax.random.key(0), rows))
         with jax.sharding.use_abstract_mesh(abstract_mesh(2, 1, 1, 1)):  # so that layers say how they shard
-            jaxpr = jax.make_jaxpr(jax.grad(loss))(shapes_of(specs), ids_BT, keys_B).jaxpr
-        given = [_Array(0, 1, [], spec, born=0) for spec in [*jax.tree.leaves(specs), None, None]]
+            jaxpr = jax.make_jaxpr(jax.grad(loss))(*shapes_of((specs, frozen)), ids_BT, keys_B).jaxpr
+        given = [_Array(0, 1, [], spec, born=0) for spec in [*jax.tree.leaves((specs, frozen)), None, None]]
         self._gradients = self._walk(jaxpr, given, "")
         for (path, spec), gradient in zip(jax.tree.leaves_with_path(specs), self._gradients, strict=True):
             gradient.weight, gradient.copies = spec, self._copies(path)
@@ -179,7 +186,7 @@ _flash.defvjp(
     lambda *qkv: (out := _flash(*qkv), (*qkv, out)),
     lambda kept, cotangent: tuple(_opaque(shapes_of(kept[:3]), *kept, cotangent)),
 )
-CAUSAL["outline"] = lambda q_BKGTH, k_BKSH, v_BKSH, scale, window: _flash(q_BKGTH, k_BKSH, v_BKSH)
+CAUSAL["outline"] = lambda q_BKGTH, k_BKSH, v_BKSH, segments_BS, scale, window: _flash(q_BKGTH, k_BKSH, v_BKSH)
 
 
 def traceable(kernels: Kernels) -> Kernels:

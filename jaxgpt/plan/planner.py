@@ -9,7 +9,8 @@ from typing import Any
 
 from jax.sharding import AbstractMesh
 
-from jaxgpt.config import Config, Mesh, Ngram, Transformer
+from jaxgpt.config import Config, Mesh, Ngram, Transformer, override
+from jaxgpt.config.tuning import TUNING_LENGTH
 from jaxgpt.errors import UserError, divisors
 from jaxgpt.hardware import ROOM, Chip, micro_batches, named_devices
 from jaxgpt.kernels import choose_kernels
@@ -44,6 +45,9 @@ def plan(
 ) -> dict[str, Any]:  # fmt: skip
     """What `jaxgpt plan --json` prints. `devices` is a kind and a count, or a kind alone for as few as will do."""
     chip, count = named_devices(devices)
+    if config.init_from:
+        config = dataclasses.replace(config, model=described(config), init_from=None)
+        config = override(config, {"train.length": config.train.length or min(config.model.context, TUNING_LENGTH)})
     length = config.train.length or config.model.context if length is None else length
     for name, value, most in (
         ("length", length, config.model.context), ("batch", batch, 2**31), ("tokens", tokens, 1e18), ("mfu", mfu, 1),
@@ -56,7 +60,7 @@ def plan(
         "model": planner.model.summary,
         **_parameters(outline),
         "length": length,
-        "flops_per_token": outline.flops_per_token(length),
+        "flops_per_token": outline.flops_per_token(length, frozen=bool(config.lora.rank)),
         "dtype": outline.model.kernels.dtype.dtype.name,
         "kv_cache_bytes_per_token": cache,
         "device": chip.name,
@@ -109,7 +113,9 @@ class Planner:
         self.config, self.chip, self.batch, self.length = config, chip, batch, length
         self.model, self.room = described(config, tokens), round(ROOM * chip.memory)
         self.outline = Outline(network(self.model, traceable(choose_kernels(self.model, chip, training=True))))
-        self._pass = functools.cache(functools.partial(Pass, self.outline, length=length, platform=chip.platform))
+        self._pass = functools.cache(
+            functools.partial(Pass, self.outline, config.lora, length=length, platform=chip.platform)
+        )
 
     def fewest(self, count: int) -> Fit:
         """On the first power of two from `count` on that holds it. Failing that, the try that came nearest."""
@@ -166,7 +172,9 @@ class Planner:
 
     @functools.cached_property
     def _state(self) -> Tree:
-        return Learner(self.outline.model, self.config.optimizer, Layout(abstract_mesh(1, 1, 1, 1))).specs
+        return Learner(
+            self.outline.model, self.config.optimizer, Layout(abstract_mesh(1, 1, 1, 1)), self.config.lora
+        ).specs
 
     def _bytes(self, specs: Tree, mesh: AbstractMesh) -> int:
         layout = Layout(mesh, self.outline.model.kernels.vocab_multiple)

@@ -26,6 +26,7 @@ from jaxgpt.runs.metrics import best_step, read_metrics, series
 from jaxgpt.sharding import Layout, Tree
 
 PARTIAL = ".partial"
+BASE = "base"  # in place of a step: the weights that LoRA leaves frozen, which are stored once
 
 
 def _path(folder: Path, name: str | int = "") -> epath.Path:
@@ -82,7 +83,12 @@ def step_to_resume(folder: Path) -> int:
     return 0
 
 
-def restore(folder: Path, step: int, specs: dict[str, Tree], layout: Layout) -> dict[str, Tree]:
+def check_base(folder: Path) -> None:
+    if fault := checksums.damage(_path(folder, BASE)):
+        raise UserError(f"The frozen weights in {_path(folder, BASE)} are damaged: {fault}. Copy the folder again.")
+
+
+def restore(folder: Path, step: int | str, specs: dict[str, Tree], layout: Layout) -> dict[str, Tree]:
     """Reads the named parts of a checkpoint straight into their shards, whatever mesh wrote them."""
     if hosts.count() > 1:
         sums = (_path(folder, step) / checksums.MANIFEST).read_bytes() if _has_checksums(folder, step) else b""
@@ -105,7 +111,7 @@ class Saver:
         self._thread = concurrent.futures.ThreadPoolExecutor(1)
         self._writing: concurrent.futures.Future | None = None
 
-    def save(self, step: int, arrays: dict[str, Tree], specs: dict[str, Tree]) -> None:
+    def save(self, step: int | str, arrays: dict[str, Tree], specs: dict[str, Tree]) -> None:
         """Returns once the arrays are copied off the devices. It waits for the save before."""
         self.check(wait=True)
         with self._reported():
@@ -126,13 +132,14 @@ class Saver:
         with self._thread:
             self.check(wait=True)
 
-    def _finish(self, step: int, response: Any, val_losses: dict[int, float]) -> None:
+    def _finish(self, step: int | str, response: Any, val_losses: dict[int, float]) -> None:
         response.result()
         if hosts.is_first():
             _flush(_path(self._folder, step))
             checksums.write(_path(self._folder, step))
             _path(self._folder, f"{step}{PARTIAL}").unlink()
-            steps = [other for other in saved_steps(self._folder) if other <= step]  # any later one is damaged
+            last = 0 if step == BASE else int(step)
+            steps = [other for other in saved_steps(self._folder) if other <= last]  # any later one is damaged
             for old in set(steps[: -self._keep]) - {best_step(val_losses, steps)}:
                 _empty(self._folder, old)
                 _path(self._folder, f"{old}{PARTIAL}").unlink()
@@ -157,7 +164,7 @@ def clear_unfinished(folder: Path) -> None:
             _path(folder, name).unlink()
 
 
-def _empty(folder: Path, step: int) -> None:
+def _empty(folder: Path, step: int | str) -> None:
     """Leaves the step with no checkpoint, and marked as partial."""
     _path(folder, f"{step}{PARTIAL}").write_text("")
     (_path(folder, step) / checksums.MANIFEST).unlink(missing_ok=True)

@@ -22,9 +22,10 @@ CONFIG, CHECKPOINTS, METRICS, PLOT = "config.json", "checkpoints", "metrics.json
 # None of these changes what an update computes, apart from the schedule's length.
 _MAY_CHANGE = {
     "mesh.data", "mesh.fsdp", "mesh.expert", "mesh.tensor", "train.micro_batch", "train.steps", "train.epochs",
+    "train.min_steps",
     "train.log_every", "train.eval_every", "train.save_every", "train.save_minutes", "train.keep",
 }  # fmt: skip
-_FROM_THE_DATA = {"data.source", "data.val_source", "model.sizes"}  # compared by its content, so the files may move
+_FROM_THE_DATA = {"data.source", "data.val_source", "data.encoding", "model.sizes"}  # compared by the tokens
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Record:
 
     config: Config
     digests: dict[str, str]
+    window: int | None = None  # the longest text that the weights were trained on, where that is not train.length
 
 
 def read_record(folder: Path, leaving_out: str = "") -> Record:
@@ -44,11 +46,11 @@ def read_record(folder: Path, leaving_out: str = "") -> Record:
         fields = json.loads(path.read_bytes())
         if fields.pop("format_version") > FORMAT_VERSION:
             raise UserError(f"{folder} was written by a newer jaxgpt. Upgrade to open it.")
-        digests = fields.pop("digests")
+        digests, window = fields.pop("digests"), fields.pop("window", None)
         fields.pop(leaving_out, None)
     except (ValueError, KeyError, TypeError, AttributeError):
         raise UserError(f"{path} is damaged, or is not from a jaxgpt run. Give another folder.") from None
-    return Record(from_dict(fields), digests)
+    return Record(from_dict(fields), digests, window)
 
 
 def earlier_record(folder: Path) -> Record | None:
@@ -104,6 +106,7 @@ def locked(folder: Path, *, new: bool = False) -> Iterator[None]:
 
 def write_record(folder: Path, record: Record, tokenizer: tokenizers.Tokenizer) -> None:
     fields = {"format_version": FORMAT_VERSION, **to_dict(record.config), "digests": record.digests}
+    fields |= {"window": record.window} if record.window else {}
     write_whole(folder / tokenizers.FILE_NAME, tokenizer.to_json())
     write_whole(folder / CONFIG, json.dumps(fields, indent=2) + "\n")
     (folder / CHECKPOINTS).mkdir(exist_ok=True)

@@ -5,10 +5,14 @@ import json
 from collections.abc import Iterable
 from pathlib import Path
 
+import tiktoken
+
 from jaxgpt.errors import UserError, suggest
 from jaxgpt.hub import CONFIG, ModelFiles
+from jaxgpt.remote import any_path
 from jaxgpt.tokenizer.base import Tokenizer, checked_text, pieces
-from jaxgpt.tokenizer.own import Bytes, Chars, OwnTokenizer, Tiktoken, gpt2
+from jaxgpt.tokenizer.bpe import bpe_size, learn_bpe
+from jaxgpt.tokenizer.own import Bytes, Chars, OwnTokenizer, Tiktoken, gpt2, tiktoken_encoding
 from jaxgpt.tokenizer.pretrained import Pretrained, read_pretrained
 
 __all__ = ["Bytes", "Chars", "OwnTokenizer", "Pretrained", "Tiktoken", "Tokenizer", "checked_text", "pieces"]
@@ -18,14 +22,24 @@ GPT1_REPOSITORY = "openai-community/openai-gpt"
 KNOWN_SIZES = {"gpt2": 50_257, "gpt1": 40_478, "bytes": 257}  # so that a plan needs no download
 
 
+def is_learned(name: str) -> bool:
+    """Whether it is made from the data."""
+    return name == "chars" or bpe_size(name) is not None
+
+
 def make_tokenizer(name: str, texts: Iterable[str] = ()) -> Tokenizer:
     """`name` may be any MODEL. `texts` is the corpus; only a tokenizer that is made from it reads it."""
     if name in ("bytes", "chars", "gpt2"):
         return Bytes() if name == "bytes" else Chars.of(texts) if name == "chars" else gpt2()
+    if size := bpe_size(name):
+        return learn_bpe(size, texts)
+    if name in tiktoken.list_encoding_names():
+        return tiktoken_encoding(name)
     if name != "gpt1" and "/" not in name and not Path(name).is_dir():
-        raise UserError(f"There is no tokenizer or folder {name!r}. {suggest(name, [*KNOWN_SIZES, 'chars'])}")
-    if (Path(name).expanduser() / FILE_NAME).is_file():
-        return read_tokenizer(Path(name).expanduser())
+        known = dict.fromkeys([*KNOWN_SIZES, "chars", "bpe:8192", *tiktoken.list_encoding_names()])
+        raise UserError(f"There is no tokenizer or folder {name!r}. {suggest(name, known)}")
+    if (any_path(name) / FILE_NAME).is_file():
+        return read_tokenizer(any_path(name))
     files = ModelFiles(GPT1_REPOSITORY if name == "gpt1" else name, prefer_cache=True)
     if (pretrained := read_pretrained(files, files.read_json(CONFIG))) is None:
         raise UserError(f"{name} has no tokenizer.json. Name another tokenizer.")
@@ -35,15 +49,23 @@ def make_tokenizer(name: str, texts: Iterable[str] = ()) -> Tokenizer:
 def read_tokenizer(folder: Path) -> Tokenizer:
     path = folder / FILE_NAME
     try:
-        match json.loads(path.read_bytes()):
-            case {"kind": "bytes"}:
-                return Bytes()
-            case {"kind": "chars", "alphabet": alphabet}:
-                return Chars(alphabet)
-            case {"kind": "tiktoken", "name": name, "pattern": pattern, "tokens_base64": tokens}:
-                return Tiktoken(name, pattern, [base64.b64decode(token) for token in tokens])
-            case {"kind": "pretrained", "name": name, "texts": texts}:
-                return Pretrained(name, texts, {})
-        raise ValueError("no known kind of tokenizer")
+        return from_json(path.read_bytes())
     except (OSError, ValueError) as error:
         raise UserError(f"{path} is missing or damaged ({error}). Copy the whole folder again.") from None
+
+
+def from_json(text: str | bytes) -> Tokenizer:
+    tokenizer: Tokenizer
+    match stored := json.loads(text):
+        case {"kind": "bytes"}:
+            tokenizer = Bytes()
+        case {"kind": "chars", "alphabet": alphabet}:
+            tokenizer = Chars(alphabet)
+        case {"kind": "tiktoken", "name": name, "pattern": pattern, "tokens_base64": tokens}:
+            placed = {key: stored[key] for key in stored.keys() & {"end_of_text"}}
+            tokenizer = Tiktoken(name, pattern, list(map(base64.b64decode, tokens)), **placed)
+        case {"kind": "pretrained", "name": name, "texts": texts}:
+            tokenizer = Pretrained(name, texts, {})
+        case _:
+            raise ValueError("no known kind of tokenizer")
+    return tokenizer.with_template(stored["chat_template"]) if "chat_template" in stored else tokenizer

@@ -15,7 +15,7 @@ from jaxgpt.errors import UserError
 # tiktoken overflows its stack on far longer runs of white space.
 PIECE = 2**16
 # Each reaches up to the last place of a kind where tokenizers start a new word, whatever stands around it.
-_WHOLE_WORDS = [re.compile(pattern, re.DOTALL) for pattern in (r".*\S(?= )", r".*\w(?=\n)", r".*\S\n(?=\w)")]
+_WHOLE_WORDS = [re.compile(pattern, re.DOTALL) for pattern in (r".*\S(?= )", r".*[^\W_](?=\n)", r".*\S\n(?=\w)")]
 
 
 def pieces(blocks: Iterable[str]) -> Iterator[str]:
@@ -40,6 +40,9 @@ class Tokenizer(abc.ABC):
     stop_ids: frozenset[int]  # what ends a generation
     prefix: tuple[int, ...] = ()  # what the model expects before a prompt
     ends_words: bool = False  # a word's last token stands for the space after it too
+    chat_template: str | None = None
+    control_names: list[str]
+    named_tokens: dict[str, str]  # `bos_token`, `eos_token` and the like, as a chat template uses them
     _stored: dict[str, Any]  # what it can be made again from
 
     @property
@@ -70,8 +73,19 @@ class Tokenizer(abc.ABC):
     def digest(self) -> str:
         return hashlib.sha256(self.to_json().encode()).hexdigest()
 
+    @functools.cached_property
+    def control_pattern(self) -> re.Pattern:
+        return re.compile("|".join(map(re.escape, self.control_names)) or "(?!)")
+
     @abc.abstractmethod
     def encode_piece(self, text: str, continues: bool = False) -> np.ndarray: ...
+
+    @abc.abstractmethod
+    def encode_with_controls(self, text: str, continues: bool) -> np.ndarray:
+        """For a chat template's own text, in which the names of control tokens stand for them."""
+
+    @abc.abstractmethod
+    def with_template(self, template: str) -> "Tokenizer": ...
 
 
 def checked_text(text: str) -> str:

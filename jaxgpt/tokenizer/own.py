@@ -1,6 +1,7 @@
 """The tokenizers that jaxgpt makes: bytes, characters and tiktoken's."""
 
 import base64
+import copy
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,20 +10,32 @@ import tiktoken
 import tiktoken.load
 from tiktoken_ext.openai_public import r50k_pat_str
 
-from jaxgpt.errors import UserError
+from jaxgpt.errors import UserError, summary
 from jaxgpt.hub import ModelFiles
 from jaxgpt.tokenizer.base import Tokenizer
 
 GPT2_REPOSITORY = "openai-community/gpt2"
+END_OF_TEXT = "<|endoftext|>"
 
 
 class OwnTokenizer(Tokenizer):
-    """Its last id is end-of-text."""
+    """Its one control token is end-of-text, which comes last unless it is given a place among the `tokens`."""
 
     def __init__(self, name: str, tokens: list[bytes], **stored: Any) -> None:
-        self.name, self.tokens, self._stored = name, [*tokens, b""], stored
-        self.end_of_text = len(tokens)
+        self.end_of_text = stored.get("end_of_text", len(tokens))
+        self.name, self.tokens, self._stored = name, tokens + [b""] * (self.end_of_text == len(tokens)), stored
         self.stop_ids = frozenset([self.end_of_text])
+        self.control_names, self.named_tokens = [END_OF_TEXT], {"bos_token": END_OF_TEXT, "eos_token": END_OF_TEXT}
+
+    def encode_with_controls(self, text: str, continues: bool) -> np.ndarray:
+        parts = [np.append(self.encode(part), self.end_of_text) for part in text.split(END_OF_TEXT)]
+        return np.concatenate(parts)[:-1]
+
+    def with_template(self, template: str) -> "OwnTokenizer":
+        changed = copy.copy(self)
+        vars(changed).pop("digest", None)
+        changed.chat_template, changed._stored = template, self._stored | {"chat_template": template}
+        return changed
 
 
 class Bytes(OwnTokenizer):
@@ -54,10 +67,11 @@ class Chars(OwnTokenizer):
 
 
 class Tiktoken(OwnTokenizer):
-    def __init__(self, name: str, pattern: str, tokens: list[bytes]) -> None:
+    def __init__(self, name: str, pattern: str, tokens: list[bytes], **placed: int) -> None:
+        """An empty token is an id that no text encodes to."""
         stored = [base64.b64encode(token).decode() for token in tokens]
-        super().__init__(name, tokens, kind="tiktoken", pattern=pattern, tokens_base64=stored)
-        ranks = {token: rank for rank, token in enumerate(tokens)}
+        super().__init__(name, tokens, kind="tiktoken", pattern=pattern, tokens_base64=stored, **placed)
+        self.pattern, ranks = pattern, {token: rank for rank, token in enumerate(tokens) if token}
         self._encoding = tiktoken.Encoding(name, pat_str=pattern, mergeable_ranks=ranks, special_tokens={})
 
     def encode_piece(self, text: str, continues: bool = False) -> np.ndarray:
@@ -73,6 +87,19 @@ def gpt2() -> Tiktoken:
         raise UserError(f"{error}\nIt holds GPT-2's vocabulary. The bytes tokenizer needs no download.") from error
     ranks = tiktoken.load.data_gym_to_mergeable_bpe_ranks(merges, vocab)
     return Tiktoken("gpt2", r50k_pat_str, sorted(ranks, key=ranks.__getitem__))
+
+
+def tiktoken_encoding(name: str) -> Tiktoken:
+    try:
+        encoding = tiktoken.get_encoding(name)
+    except Exception as error:  # it raises those of its HTTP client
+        raise UserError(
+            f"tiktoken could not download {name} ({summary(error)[:80]}).\nGo online once, point TIKTOKEN_CACHE_DIR at "
+            "a copy of its cache, or use gpt2, which comes from huggingface.co."
+        ) from error
+    by_rank = {rank: token for token, rank in encoding._mergeable_ranks.items()}
+    tokens = [by_rank.get(rank, b"") for rank in range(encoding.n_vocab)]
+    return Tiktoken(name, encoding._pat_str, tokens, end_of_text=encoding.eot_token)
 
 
 def _code_points(text: str) -> np.ndarray:

@@ -21,7 +21,7 @@ TOKENIZER, SETTINGS, GENERATION, TEMPLATE = (
 _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _HIDDEN = [byte for byte in range(256) if byte not in _VISIBLE]
 SPELLING = {byte: byte for byte in _VISIBLE} | {byte: 256 + n for n, byte in enumerate(_HIDDEN)}
-_BYTE_OF = {letter: byte for byte, letter in SPELLING.items()}
+BYTE_OF = {letter: byte for byte, letter in SPELLING.items()}
 
 
 class Pretrained(Tokenizer):
@@ -31,6 +31,7 @@ class Pretrained(Tokenizer):
         """`texts` are the model's tokenizer files by name."""
         self.name, self.texts, self._stored = name, texts, {"kind": "pretrained", "texts": texts}
         self.settings = json.loads(texts.get(SETTINGS, "{}"))
+        self.named_tokens, self.chat_template = _named_tokens(self.settings), _template(texts, self.settings)
         self._text = self._parsed()
         self._text.encode_special_tokens = True  # so that a control token's name in a text stays text
         added = self._text.get_added_tokens_decoder()
@@ -64,26 +65,19 @@ class Pretrained(Tokenizer):
         ends = {"eos_token_id": [self.end_of_text, *sorted(self.stop_ids - {self.end_of_text})]}
         return Pretrained(name, self.texts | {SETTINGS: json.dumps(settings), GENERATION: json.dumps(ends)}, {})
 
-    @property
-    def named_tokens(self) -> dict[str, str]:
-        """`bos_token`, `eos_token` and the like, as a chat template uses them."""
-        named = {key: value for key, value in self.settings.items() if key.endswith("_token")}
-        named = {key: value.get("content") if isinstance(value, dict) else value for key, value in named.items()}
-        return {key: value for key, value in named.items() if isinstance(value, str)}
+    def with_template(self, template: str) -> "Pretrained":
+        return Pretrained(self.name, self.texts | {TEMPLATE: template}, {})
 
-    @property
-    def chat_template(self) -> str | None:
-        template = self.texts.get(TEMPLATE) or self.settings.get("chat_template")
-        if isinstance(template, list):
-            return next((entry["template"] for entry in template if entry["name"] == "default"), None)
-        return template
+    def encode_piece(self, text: str, continues: bool = False) -> np.ndarray:
+        return self._encode(self._text, text, continues)
 
-    def encode_piece(self, text: str, continues: bool = False, controls: bool = False) -> np.ndarray:
-        """`controls` is for a chat template's own text, in which the names of control tokens stand for them."""
-        tokenizer = self._controls if controls else self._text
+    def encode_with_controls(self, text: str, continues: bool) -> np.ndarray:
+        return self._encode(self._controls, text, continues)
+
+    def _encode(self, tokenizer: tokenizers.Tokenizer, text: str, continues: bool) -> np.ndarray:
         # Some tokenizers put a space before a text. Something in front that merges with nothing takes it instead.
         front = ("a" if text[:1].isspace() else "\n") if continues and self._adds_a_space else ""
-        return np.array(self._ids(tokenizer, front + text)[len(self._ids(tokenizer, front)) :], np.uint32)
+        return np.array(self._ids(tokenizer, front + text)[len(front and self._ids(tokenizer, front)) :], np.uint32)
 
     @functools.cached_property
     def _controls(self) -> tokenizers.Tokenizer:
@@ -119,6 +113,19 @@ def read_pretrained(files: ModelFiles, config: dict[str, Any]) -> Pretrained | N
         raise UserError(f"The tokenizer files of {files.name} cannot be read: {summary(error)}") from error
 
 
+def _named_tokens(settings: dict[str, Any]) -> dict[str, str]:
+    named = {key: value for key, value in settings.items() if key.endswith("_token")}
+    named = {key: value.get("content") if isinstance(value, dict) else value for key, value in named.items()}
+    return {key: value for key, value in named.items() if isinstance(value, str)}
+
+
+def _template(texts: dict[str, str], settings: dict[str, Any]) -> str | None:
+    template = texts.get(TEMPLATE) or settings.get("chat_template")
+    if isinstance(template, list):
+        return next((entry["template"] for entry in template if entry["name"] == "default"), None)
+    return template
+
+
 def _token_reader(decoder: dict[str, Any], name: str) -> Any:
     """From a token's spelling in the vocabulary to its bytes."""
     kinds = {step.get("type") for step in decoder.get("decoders", [decoder])} - {None}
@@ -129,7 +136,7 @@ def _token_reader(decoder: dict[str, Any], name: str) -> Any:
 
     def read(token: str) -> bytes:
         if "ByteLevel" in kinds:
-            return token.translate(_BYTE_OF).encode("latin-1", "replace")
+            return token.translate(BYTE_OF).encode("latin-1", "replace")
         if "ByteFallback" in kinds and re.fullmatch("<0x[0-9A-F]{2}>", token):
             return bytes.fromhex(token[3:5])
         return (token.replace("▁", " ") if kinds & {"Metaspace", "Replace"} else token).encode()

@@ -12,19 +12,20 @@ from jaxgpt import hosts
 from jaxgpt.caches import keep_compiled_programs
 from jaxgpt.config import Config, Mesh, Ngram
 from jaxgpt.console import console, gibibytes, log
-from jaxgpt.data.batches import validation_batches
-from jaxgpt.data.corpus import Corpus, open_corpus
+from jaxgpt.data.batches import Feed
+from jaxgpt.data.corpus import Corpus
+from jaxgpt.data.rows import Windows
 from jaxgpt.data.tokens import TokenStream
 from jaxgpt.errors import UserError
 from jaxgpt.hardware import host_memory
 from jaxgpt.model import declared_weights, network, ngram
-from jaxgpt.optim.step import summed_loss
+from jaxgpt.optim.step import mean_of, summed_loss
 from jaxgpt.runs.checkpoints import Saver, step_to_resume
-from jaxgpt.runs.folder import Record, check_same_config, check_same_data, locked, write_record
+from jaxgpt.runs.folder import Record, check_same_config, locked, write_record
 from jaxgpt.runs.metrics import MetricsWriter
 from jaxgpt.runs.plot import plot_loss
 from jaxgpt.sharding import Layout, make_mesh
-from jaxgpt.training.job import settled, with_vocab
+from jaxgpt.training.job import settled
 from jaxgpt.training.result import Result, result_of
 from jaxgpt.training.screen import model_and_data, row
 
@@ -35,13 +36,14 @@ PASS = 2**15  # tokens scored at once
 def count(config: Config, folder: Path) -> Result:
     if hosts.count() > 1:
         raise UserError("An n-gram is counted on one host. Run this command on just one.")
-    config, length, earlier = settled(config, folder)
+    start = settled(config, folder)
     with contextlib.ExitStack() as drafts:
-        corpus = open_corpus(config.data, length, drafts)
-        config = with_vocab(config, corpus.tokenizer)
+        (config, corpus), earlier = start.corpus(folder, drafts), start.earlier
         if earlier:
-            check_same_data(folder, earlier, config, corpus.digests)
             check_same_config(folder, earlier.config, config)
+        feed = corpus.feed(length := config.train.length or config.model.context)
+        if feed.has_segments or config.data.weights:
+            raise UserError("An n-gram counts running text as it is: no examples, data.weights or separate documents.")
         options = config.model
         assert isinstance(options, Ngram)
         _check_fits(options, len(corpus.train))
@@ -70,9 +72,9 @@ def _count(config: Config, options: Ngram, corpus: Corpus, length: int, folder: 
     score = jax.jit(functools.partial(summed_loss, model))
 
     def loss(side: TokenStream) -> float:
-        most = min(config.train.eval_tokens or EVAL_TOKENS, len(side) - 1)
-        batches = validation_batches(side, max(1, PASS // length), length, most)
-        return sum(float(score(weights, batch)) for batch in batches) / most
+        rows = Windows(side, length)
+        batches = Feed([rows]).validation(rows, max(1, PASS // length), config.train.eval_tokens or EVAL_TOKENS)
+        return mean_of([score(weights, batch) for batch in batches])
 
     with locked(folder, new=new), contextlib.ExitStack() as resources:
         write_record(folder, Record(config, corpus.digests), corpus.tokenizer)

@@ -31,6 +31,7 @@ def split_cpu(config: Config) -> None:
     if (
         counted
         or hosts.count() > 1
+        or config.init_from
         or config.mesh != Mesh()
         or config.train.micro_batch
         or getattr(config.model, "width", 0) > NARROW
@@ -45,13 +46,13 @@ def check_state_fits(learner: Learner) -> None:
     layout, specs = learner.layout, learner.specs
     needed = layout.bytes_per_device((specs, specs.weights))
     if needed > memory_bytes(layout.mesh):
-        path, largest = max(jax.tree.leaves_with_path(specs.weights), key=lambda pair: math.prod(pair[1].shape))
+        path, largest = max(jax.tree.leaves_with_path(learner.model_specs), key=lambda pair: math.prod(pair[1].shape))
         name, shape = (
             jax.tree_util.keystr(path, simple=True, separator="."),
             " × ".join(f"{n:,}" for n in largest.shape),
         )
         raise UserError(
-            f"{count_parameters(specs.weights):,} weights with their gradients and optimizer state need "
+            f"{count_parameters(learner.model_specs):,} weights with their gradients and optimizer state need "
             f"{_beside_the_room(learner, needed)}\nThe largest array is {name}, {shape}. "
             + _what_would_fit(learner, learner.model.config.context, None)
         )
@@ -95,7 +96,8 @@ def compile_fitting_step(
 
 def _what_would_fit(learner: Learner, length: int, batch: int | None) -> str:
     mesh = learner.layout.mesh
-    device, config = mesh.devices.flat[0], Config(model=learner.model.config, optimizer=learner.optimizer)
+    device = mesh.devices.flat[0]
+    config = Config(model=learner.model.config, optimizer=learner.optimizer, lora=learner.lora)
     chip = Chip(device.device_kind, device.platform, getattr(device, "compute_capability", None), 0, memory_bytes(mesh))
     with contextlib.suppress(UserError):
         if (fit := Planner(config, chip, batch, length, 0).fewest(mesh.size)).fits and fit.mesh.shape != mesh.shape:

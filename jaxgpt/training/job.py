@@ -8,18 +8,23 @@ from pathlib import Path
 
 import jax
 
-from jaxgpt.config import Config, Mesh, Ngram, from_dict, override, to_dict
-from jaxgpt.data.batches import count_windows
+from jaxgpt.config import Config, Data, Mesh, Ngram, from_dict, override, to_dict
+from jaxgpt.config.tuning import TUNING_LENGTH, continued
+from jaxgpt.console import log
+from jaxgpt.data.batches import Feed
 from jaxgpt.data.corpus import Corpus, open_corpus
 from jaxgpt.errors import UserError
 from jaxgpt.hardware import Device
 from jaxgpt.kernels import choose_kernels
+from jaxgpt.loading import Source, open_model
 from jaxgpt.model import network
 from jaxgpt.model.costs import Outline
 from jaxgpt.optim.step import Learner, check_batch
+from jaxgpt.runs.checkpoints import saved_steps
 from jaxgpt.runs.folder import Record, check_same_config, check_same_data, earlier_record
 from jaxgpt.sharding import Layout, batch_shards, make_mesh
-from jaxgpt.tokenizer import Tokenizer
+from jaxgpt.tokenizer import Pretrained, Tokenizer, read_tokenizer
+from jaxgpt.tokenizer.bpe import bpe_size
 from jaxgpt.training.fit import check_state_fits
 
 UPDATES_A_PASS = 500  # at least, if the batch is left to us
@@ -31,8 +36,11 @@ class Job:
     config: Config  # resolved, but for the micro-batch
     folder: Path
     corpus: Corpus
+    feed: Feed
     learner: Learner
     earlier: Record | None
+    base: Source | None
+    window: int | None  # see Record
     steps: int
     batch: int
     length: int
@@ -44,57 +52,105 @@ class Job:
 
     @functools.cached_property
     def flops_per_token(self) -> int:
-        return Outline(self.learner.model).flops_per_token(self.length)
+        return Outline(self.learner.model).flops_per_token(self.length, frozen=bool(self.config.lora.rank))
 
 
-def settled(config: Config, folder: Path) -> tuple[Config, int, Record | None]:
-    """The config as far as it resolves with no data, its length, and the run that the folder holds, if it agrees."""
-    config = from_dict(to_dict(config))
-    length = config.train.length or config.model.context
-    config = override(config, {"model": config.model.resolved(), "train.length": length})
-    if earlier := earlier_record(folder):
+@dataclasses.dataclass(frozen=True)
+class Start:
+    """What a run begins with, before any data is read."""
+
+    config: Config
+    earlier: Record | None  # the run that the folder holds
+    tokenizer: Tokenizer | None  # unless it is to be made
+    base: Source | None  # init_from, unless the run has weights of its own by now
+
+    def corpus(self, folder: Path, drafts: contextlib.ExitStack) -> tuple[Config, Corpus]:
+        """With the config that now has its vocabulary."""
+        config, corpus = self.config, open_corpus(self.config.data, drafts, self.tokenizer)
+        if self.earlier:
+            check_same_data(folder, self.earlier, config, corpus.digests)
+        size, name = corpus.tokenizer.size, corpus.tokenizer.name
+        if (vocab := config.model.vocab or size) < size:
+            raise UserError(f"model.vocab={vocab:,} is less than the {size:,} tokens of {name}. Leave it out.")
+        return override(config, {"model.vocab": vocab}), corpus
+
+
+def settled(config: Config, folder: Path) -> Start:
+    config, earlier, base = from_dict(to_dict(config)), earlier_record(folder), None
+    # Learning it again would be slow, and another version of the library might learn another.
+    tokenizer = read_tokenizer(folder) if earlier and bpe_size(config.data.tokenizer) else None
+    if config.init_from:
+        if not config.data.source:
+            raise UserError("Fine-tuning needs text. Name it with --config.data.source.")
+        if earlier and (earlier.config.init_from != config.init_from or saved_steps(folder)):
+            model, tokenizer = earlier.config.model, read_tokenizer(folder)
+        else:
+            base = open_model(config.init_from, config.init_checkpoint)
+            model, tokenizer = base.config, base.text_tokenizer()
+            if base.step is None and isinstance(tokenizer, Pretrained):
+                tokenizer = tokenizer.standing_alone(config.init_from)
+        if config.data.tokenizer not in (Data().tokenizer, tokenizer.name):
+            log(f"The tokenizer is that of {config.init_from}, so data.tokenizer has no effect.", "yellow")
+        model, length = continued(model, config.model, config.init_from), config.train.length
+        if length and length > model.context:
+            raise UserError(
+                f"train.length={length} is past the context of {config.init_from}, {model.context}. Lower it."
+            )
+        length = length or (earlier.config.train.length if earlier else None)
+        config = override(
+            dataclasses.replace(config, model=model), {"train.length": length, "data.tokenizer": tokenizer.name}
+        )
+    elif config.lora.rank:
+        raise UserError("LoRA adapts a model that is trained already. Name one with --config.init_from.")
+    else:
+        length = config.train.length or config.model.context
+        config = override(config, {"model": config.model.resolved(), "train.length": length})
+    if earlier:
         # A run keeps the batch that was chosen for it, though on other devices the choice would differ.
         if not isinstance(config.model, Ngram) and (batch := config.train.batch or earlier.config.train.batch):
             config = _with_batch(config, batch)
         check_same_config(folder, earlier.config, config, "model.vocab")
-    return config, length, earlier
-
-
-def with_vocab(config: Config, tokenizer: Tokenizer) -> Config:
-    if (vocab := config.model.vocab or tokenizer.size) < tokenizer.size:
-        raise UserError(
-            f"model.vocab={vocab:,} is less than the {tokenizer.size:,} tokens of {tokenizer.name}. Leave it out."
-        )
-    return override(config, {"model.vocab": vocab})
+    return Start(config, earlier, tokenizer, base)
 
 
 def plan_job(config: Config, folder: Path) -> Job:
     """Makes every check that needs no tokens before it prepares any. A refusal leaves the disk as it was."""
-    config, length, earlier = settled(config, folder)
-    mesh = make_mesh(config.mesh, jax.devices())
-    _checked_learner(override(config, {"model.vocab": config.model.vocab or 1}), mesh)
+    start = settled(config, folder)
+    config, earlier, mesh = start.config, start.earlier, make_mesh(start.config.mesh, jax.devices())
+    _checked_learner(override(config, {"model.vocab": config.model.vocab or 1}), mesh, False)
     if config.train.batch:
         check_batch(config.train.batch, config.train.micro_batch, batch_shards(mesh))
 
     with contextlib.ExitStack() as drafts:
-        corpus = open_corpus(config.data, length, drafts)
-        config = _resolved(config, corpus, mesh, length)
+        config, corpus = start.corpus(folder, drafts)
+        feed = corpus.feed(config.train.length or _tuning_length(corpus, config.model.context))
+        config = _resolved(config, feed, mesh)
         if earlier:
-            check_same_data(folder, earlier, config, corpus.digests)
             check_same_config(folder, earlier.config, config)
-        learner = _checked_learner(config, mesh)
+        learner = _checked_learner(config, mesh, feed.has_segments)
 
-    train = config.train
+    train, window = config.train, max(start.base.window, feed.length) if start.base else earlier and earlier.window
     assert train.steps and train.batch and train.eval_tokens
-    return Job(config, folder, corpus, learner, earlier, train.steps, train.batch, length, train.eval_tokens)
+    sizes = train.steps, train.batch, feed.length, train.eval_tokens
+    return Job(config, folder, corpus, feed, learner, earlier, start.base, window or None, *sizes)
 
 
-def _checked_learner(config: Config, mesh: jax.sharding.Mesh) -> Learner:
+def _checked_learner(config: Config, mesh: jax.sharding.Mesh, has_segments: bool) -> Learner:
     kernels = choose_kernels(config.model, mesh.devices.flat[0], training=True)
-    learner = Learner(network(config.model, kernels), config.optimizer, Layout(mesh, kernels.vocab_multiple))
-    learner.layout.check(learner.specs.weights, config.model.key_heads)
+    layout = Layout(mesh, kernels.vocab_multiple)
+    learner = Learner(network(config.model, kernels), config.optimizer, layout, config.lora, has_segments)
+    if not learner.specs.weights:
+        raise UserError(f"LoRA adapts matrices, and a {config.model.kind} has none. Use --config=finetune.")
+    layout.check(learner.model_specs, config.model.key_heads)
     check_state_fits(learner)
     return learner
+
+
+def _tuning_length(corpus: Corpus, context: int) -> int:
+    """Rows of a base model's whole context would be slow, and few. These hold the longest example."""
+    if longest := corpus.longest_example:
+        return min(context, max(256, longest + -longest % 128))
+    return min(context, TUNING_LENGTH, max(2, min(map(len, corpus.trains.values()))) - 1)
 
 
 def _with_batch(config: Config, batch: int) -> Config:
@@ -103,16 +159,18 @@ def _with_batch(config: Config, batch: int) -> Config:
     return override(config, {"train.batch": batch, "train.eval_tokens": eval_tokens})
 
 
-def _resolved(config: Config, corpus: Corpus, mesh: jax.sharding.Mesh, length: int) -> Config:
-    train, windows = config.train, count_windows(corpus.train, length)
-    batch = train.batch or suitable_batch(windows, train.batch_tokens // length, batch_shards(mesh))
-    check_batch(batch, train.micro_batch, batch_shards(mesh))
-    changes = {"train.steps": train.steps or math.ceil(train.epochs * windows / batch), "mesh": Mesh(**mesh.shape)}
-    return override(_with_batch(with_vocab(config, corpus.tokenizer), batch), changes)
+def _resolved(config: Config, feed: Feed, mesh: jax.sharding.Mesh) -> Config:
+    train, shards = config.train, batch_shards(mesh)
+    fewest, multiple = 1 if config.init_from else 8, shards * (train.micro_batch or 1)
+    batch = train.batch or suitable_batch(len(feed), fewest, train.batch_tokens // feed.length, multiple)
+    check_batch(batch, train.micro_batch, shards)
+    steps = train.steps or max(train.min_steps, math.ceil(train.epochs * len(feed) / batch))
+    changes = {"train.steps": steps, "train.length": feed.length, "mesh": Mesh(**mesh.shape)}
+    return _with_batch(override(config, changes), batch)
 
 
-def suitable_batch(windows: int, most: int, multiple: int) -> int:
+def suitable_batch(rows: int, fewest: int, most: int, multiple: int) -> int:
     """The recipe's `most` where the data is large. On less, that would leave too few updates to learn from."""
-    enough = max(8, windows // UPDATES_A_PASS)
+    enough = max(fewest, rows // UPDATES_A_PASS)
     wish = most if most <= enough else 1 << (enough.bit_length() - 1)
     return max(1, round(wish / multiple)) * multiple

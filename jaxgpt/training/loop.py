@@ -10,11 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgpt.console import log
-from jaxgpt.data.batches import Batch, prefetched, training_batches, validation_batches
+from jaxgpt.data.batches import Batch, prefetched
 from jaxgpt.errors import UserError
 from jaxgpt.hardware import peak_flops
+from jaxgpt.model.network import Mean
 from jaxgpt.optim.optimizers import schedule
-from jaxgpt.optim.step import Metrics, State
+from jaxgpt.optim.step import Metrics, State, mean_of
 from jaxgpt.runs.checkpoints import Saver, saved_steps
 from jaxgpt.runs.metrics import MetricsWriter
 from jaxgpt.sharding import Tree, batch_shards, place
@@ -45,9 +46,9 @@ class Loop:
 
     def run(self) -> None:
         job, train = self.job, self.train
-        if self.step and self.eval_is_due():  # the run was stopped in the middle of this one
+        if (self.step or job.config.init_from) and self.eval_is_due():  # where it starts from, or was stopped
             self.evaluate()
-        batches = training_batches(job.corpus.train, job.batch, job.length, train.seed, job.steps, self.own(job.batch))
+        batches = job.feed.training(job.batch, train.seed, job.steps, self.own(job.batch))
         ahead = self.resources.enter_context(contextlib.closing(prefetched(batches[self.step :].map(self.place))))
         rate_at = jax.jit(schedule(job.config.optimizer, job.steps))
         rate_at(self.step)  # compiled here, where it is not timed
@@ -127,29 +128,36 @@ class Loop:
         """Logs the validation loss and says whether it is the best so far. A request to stop abandons it."""
         job = self.job
         self.score = self.score or self.learner.compile_score(self.eval_rows, job.length)
-        sums: list[jax.Array] = []
-        targets = min(job.eval_tokens, len(job.corpus.val) - 1)
-        for batch in validation_batches(job.corpus.val, self.eval_rows, job.length, targets, self.own(self.eval_rows)):
-            if not self.goes_on():
-                return False
-            sums.append(self.score(self.state.weights, self.place(batch)))
-            jax.block_until_ready(sums[-2:-1])  # only one batch ahead, so that a stop is soon seen
-        val_loss = sum(map(float, sums)) / targets
+        losses, weights = {}, []
+        # Sides that match the training sources count as those do.
+        shares = job.feed.shares if len(job.feed.val) == len(job.feed.train) else list(map(len, job.feed.val))
+        for name, rows, share in zip(job.corpus.vals, job.feed.val, shares, strict=True):
+            sums: list[Mean] = []
+            for batch in job.feed.validation(rows, self.eval_rows, job.eval_tokens, self.own(self.eval_rows)):
+                if not self.goes_on():
+                    return False
+                sums.append(self.score(self.state, self.place(batch)))
+                jax.block_until_ready(sums[-2:-1])  # only one batch ahead, so that a stop is soon seen
+            if sums:
+                losses[f"val_loss/{name}"] = mean_of(sums)
+                weights.append(share)
+        val_loss = float(np.average(list(losses.values()), weights=np.divide(weights, sum(weights))))
         if not math.isfinite(val_loss):
             self.diverged(f"the validation loss is {val_loss}", self.step)
-        is_best = val_loss < min(self.metrics.val_losses.values(), default=math.inf)
-        line = {"step": self.step, "val_loss": val_loss}
+        before = [loss for step, loss in self.metrics.val_losses.items() if step]  # step 0 is never saved
+        is_best = bool(self.step) and val_loss < min(before, default=math.inf)
+        line = {"step": self.step, "val_loss": val_loss} | (losses if len(job.feed.val) > 1 else {})
         self.metrics.write(line)
         self.meter.validated(line, is_best)
         return is_best
 
     def save(self) -> None:
-        if not _all_finite(self.state):
+        if not _all_finite(self.state.changing):
             self.diverged("the update made the weights or their moments not finite", self.step)
         self.metrics.sync()
-        stored = self.learner.release(self.state)
-        self.saver.save(self.step, stored._asdict(), self.learner.specs._asdict())
-        self.state = self.learner.hold(stored)
+        stored = self.learner.release(self.state.changing)
+        self.saver.save(self.step, stored, self.learner.specs.changing)
+        self.state = self.state._replace(**self.learner.hold(stored))
         self.saved, self.saved_at = self.step, time.monotonic()
 
     def diverged(self, what: str, step: int) -> NoReturn:

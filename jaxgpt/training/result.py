@@ -4,8 +4,10 @@ import dataclasses
 from pathlib import Path
 
 import jax
+import numpy as np
 
 from jaxgpt.data.corpus import Corpus
+from jaxgpt.data.tokens import SCORED
 from jaxgpt.runs.metrics import read_metrics, series
 
 
@@ -18,11 +20,15 @@ class Result:
     peak_memory: int | None  # bytes on the first device, where it keeps count
     stopped_by: int | None  # the signal that ended the run before its last step, if one did
     opening: str  # the first words of the validation text: a prompt that suits the model
+    question: list[int] | None  # if the text is of examples, those words are a whole prompt, and these its ids
 
 
 def result_of(folder: Path, corpus: Corpus, length: int, step: int, stopped_by: int | None = None) -> Result:
     lines = read_metrics(folder)
     loss, val_loss = next(reversed(series(lines, "loss").values()), None), series(lines, "val_loss").get(step)
-    ids = (corpus.val if len(corpus.val) else corpus.train).read(0, min(8, length // 2))
+    side = corpus.val if len(corpus.val) else corpus.train
+    answer = np.flatnonzero(side.marked(0, length) >= SCORED)
+    ids = side.read(0, answer[0] if len(answer) else min(8, length // 2))
     peak_memory = (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
-    return Result(folder, step, loss, val_loss, peak_memory, stopped_by, corpus.tokenizer.decode(ids).strip("\ufffd"))
+    opening = corpus.tokenizer.decode(ids).strip("\ufffd")
+    return Result(folder, step, loss, val_loss, peak_memory, stopped_by, opening, ids.tolist() if len(answer) else None)

@@ -16,11 +16,11 @@ from jaxgpt.console import console, gibibytes, log, plural
 from jaxgpt.errors import UserError
 from jaxgpt.optim.step import State
 from jaxgpt.remote import any_path
-from jaxgpt.runs.checkpoints import clear_unfinished, restore, saved_steps, step_to_resume
+from jaxgpt.runs.checkpoints import BASE, Saver, check_base, clear_unfinished, restore, saved_steps, step_to_resume
 from jaxgpt.runs.folder import CONFIG, PLOT, Record, locked, write_record
 from jaxgpt.runs.metrics import read_metrics, series
 from jaxgpt.runs.plot import plot_loss
-from jaxgpt.sharding import batch_shards
+from jaxgpt.sharding import Tree, batch_shards
 from jaxgpt.training.counting import count
 from jaxgpt.training.fit import compile_fitting_step, step_memory
 from jaxgpt.training.job import Job, plan_job
@@ -35,7 +35,7 @@ def train(config: Config | str | os.PathLike, workdir: str | os.PathLike) -> Res
     """Trains a config, or the experiment of that name, in `workdir`. It goes on from the latest checkpoint there."""
     config = config if isinstance(config, Config) else load_experiment(os.fspath(config))
     folder = any_path(workdir)
-    if isinstance(config.model, Ngram):
+    if isinstance(config.model, Ngram) and not config.init_from:
         return count(config, folder)
     job = hosts.first_then_others(lambda: plan_job(config, folder))
     fields = {name: value for name, value in flatten(to_dict(job.config)).items() if not name.endswith("source")}
@@ -94,15 +94,12 @@ def _start(job: Job, step: int, resources: contextlib.ExitStack) -> Loop:
         if remembered == fitted.micro_batch and not job.config.train.micro_batch:
             memory += ", as before"
         row("Memory", memory + ", with each block recomputed" * learner.model.kernels.recompute)
-        if step:
-            state = learner.hold(State(**restore(job.folder, step, learner.specs._asdict(), learner.layout)))
-        else:
-            state = learner.create_state(job.config.train.seed)
+        start = job.base.read(learner.model_specs, learner.layout) if job.base and not step else None
 
     def claim() -> None:
         if not earlier:
             resources.enter_context(locked(job.folder, new=True))
-        record = Record(override(job.config, {"train.micro_batch": fitted.micro_batch}), job.corpus.digests)
+        record = Record(override(job.config, {"train.micro_batch": fitted.micro_batch}), job.corpus.digests, job.window)
         write_record(job.folder, record, job.corpus.tokenizer)
 
     hosts.on_first(claim)
@@ -112,4 +109,19 @@ def _start(job: Job, step: int, resources: contextlib.ExitStack) -> Loop:
             if time.monotonic() > deadline:
                 raise UserError(f"{job.folder} is not the first host's. Give a --workdir on a shared disk or in gs://.")
             time.sleep(1)
-    return Loop(dataclasses.replace(job, learner=learner), fitted.step, fitted.micro_batch, state, step, resources)
+    if learner.lora.rank and not step:
+        with contextlib.closing(Saver(job.folder, learner.layout, 1, {})) as saver:
+            saver.save(BASE, {"weights": start}, {"weights": learner.model_specs})
+        start = None
+    job = dataclasses.replace(job, learner=learner)
+    return Loop(job, fitted.step, fitted.micro_batch, _state(job, step, start), step, resources)
+
+
+def _state(job: Job, step: int, start: Tree) -> State:
+    learner, folder = job.learner, job.folder
+    if learner.lora.rank:
+        hosts.on_first(lambda: check_base(folder))
+        start = restore(folder, BASE, {"weights": learner.specs.frozen}, learner.layout)["weights"]
+    if step:
+        return learner.hold(State(**restore(folder, step, learner.specs.changing, learner.layout), frozen=start))
+    return learner.create_state(job.config.train.seed, start)

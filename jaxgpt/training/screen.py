@@ -6,9 +6,9 @@ from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column
 
 from jaxgpt.config import Config, Experts, Transformer
-from jaxgpt.console import console, duration, log
-from jaxgpt.data.batches import count_windows
+from jaxgpt.console import console, duration, log, plural
 from jaxgpt.data.corpus import Corpus
+from jaxgpt.data.rows import Packed
 from jaxgpt.hardware import cores, peak_flops
 from jaxgpt.model import count_parameters
 from jaxgpt.optim.optimizers import warmup_steps
@@ -27,18 +27,35 @@ def row(label: str, text: str) -> None:
 def model_and_data(config: Config, specs: Tree, corpus: Corpus) -> None:
     parameters, active = count_parameters(specs), count_parameters(specs, active=True)
     row("Model", f"{config.model.summary}: {parameters:,} parameters" + f", {active:,} active" * (active < parameters))
-    row("Data", config.data.source or "the built-in corpus (Python's standard library)")
+    row("Data", ", ".join(config.data.sources) or "the built-in corpus (Python's standard library)")
     row("Tokens", f"{len(corpus.train):,} for training, {len(corpus.val):,} for validation; "
         f"{corpus.tokenizer.name}, {corpus.tokenizer.size:,} ids")  # fmt: skip
+
+
+def _sources(job: Job) -> None:
+    for name, rows, share in zip(job.corpus.trains, job.feed.train, job.feed.shares, strict=True):
+        if len(job.feed.train) > 1:
+            row("Mix", f"{share:.1%} of the rows, {share * job.steps * job.batch / len(rows):.3g} passes: {name}")
+    for side, sources in (("training", job.feed.train), ("validation", job.feed.val)):
+        if packed := [rows for rows in sources if isinstance(rows, Packed)]:
+            total, cut, left_out = (sum(getattr(rows, n) for rows in packed) for n in ("examples", "cut", "left_out"))
+            row("Examples", f"{total:,} for {side}, in {plural(sum(map(len, packed)), 'row')}")
+            if cut or left_out:
+                log(f"{'':10}Past {job.length:,} tokens: {cut:,} lose the end of their answer, and {left_out:,} are "
+                    "left out, since none of it fits.", "yellow")  # fmt: skip
 
 
 def first_screen(job: Job, start: int) -> None:
     model, optimizer, learner = job.config.model, job.config.optimizer, job.learner
     kernels, mesh = learner.model.kernels, learner.layout.mesh
-    passes = job.steps * job.batch / count_windows(job.corpus.train, job.length)
+    passes = job.steps * job.batch / len(job.feed)
     padded = learner.layout.placed(Spec((model.vocab_size,), ("vocab",))).shape[0]
 
-    model_and_data(job.config, learner.specs.weights, job.corpus)
+    model_and_data(job.config, learner.model_specs, job.corpus)
+    _sources(job)
+    if job.config.init_from:
+        trained = f"LoRA of rank {learner.lora.rank}, {count_parameters(learner.specs.weights):,} parameters"
+        row("From", f"{job.config.init_from}; training {trained if learner.lora.rank else 'every weight'}")
     row("Devices", f"{mesh.size} × {job.device.device_kind}; mesh {mesh_words(mesh.shape)}")
     paths = [kernels.dtype.dtype.name]
     if isinstance(model, Transformer):
@@ -98,6 +115,8 @@ class Meter:
 
     def validated(self, line: Line, is_best: bool) -> None:
         log(f"step {line['step']:,}/{self._job.steps:,}  validation loss {line['val_loss']:.4f}{'  best' * is_best}")
+        for name in (name for name in line if name.startswith("val_loss/")):
+            log(f"  {line[name]:.4f}  {name.removeprefix('val_loss/')}")
 
     def close(self) -> None:
         if console.is_interactive:

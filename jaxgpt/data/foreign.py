@@ -1,0 +1,95 @@
+"""Other trainers' token files, read in place: llm.c's and nanoGPT's `.bin`, and build-nanogpt's `.npy`."""
+
+import contextlib
+import functools
+import hashlib
+import pickletools
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from jaxgpt.caches import digest_of, remembered
+from jaxgpt.console import counting
+from jaxgpt.data.sources import TOKEN_FILES, stamps
+from jaxgpt.data.split import share_held_out
+from jaxgpt.data.tokens import Prepared, TokenStream
+from jaxgpt.errors import UserError, summary
+from jaxgpt.tokenizer import Chars, Tokenizer
+
+HEADER = 256  # int32: a magic number, a version and the count
+_LLM_C = {(20240520, 1): ("<u2", "GPT-2", 50_256), (20240801, 7): ("<u4", "Llama 3", 128_000)}
+BLOCK = 2**24
+
+
+def open_foreign(files: Sequence[Path], tokenizer: Tokenizer, val_fraction: float | None) -> Prepared:
+    """Files with `val` in their names are held out. Where that leaves a side empty, the end of them all is."""
+    arrays = {file: _ids(file, tokenizer) for file in files}
+    with counting("Checking the tokens", sum(map(len, arrays.values()))) as advance:
+        digests = {}
+        for file, ids in arrays.items():
+            top, digests[file] = remembered(digest_of("ids", stamps([file])), functools.partial(_scan, ids)).split()
+            if int(top) >= tokenizer.size:
+                raise UserError(
+                    f"{file} holds id {int(top):,}, and the tokenizer {tokenizer.name} has only {tokenizer.size:,}. "
+                    "Set data.tokenizer to the one that wrote it."
+                )
+            advance(len(ids))
+
+    def stream(chosen: Sequence[Path]) -> TokenStream:
+        return TokenStream([arrays[file] for file in chosen], tokenizer.size, digest_of(*map(digests.get, chosen)))
+
+    val = [file for file in files if "val" in re.split(r"[\W_]", file.stem.lower())]
+    if 0 < len(val) < len(files):
+        train = [file for file in files if file not in val]
+        return Prepared(stream(train), stream(val), {"val_fraction": None})
+    whole = stream(files)
+    cut = len(whole) - share_held_out(len(whole), val_fraction)
+    spans = ((0, cut), (cut, len(whole)))
+    train_side, val_side = (TokenStream(whole.slices(*s), whole.vocab, digest_of(whole.digest, s)) for s in spans)
+    return Prepared(train_side, val_side, {"val_fraction": val_fraction})
+
+
+def characters_beside(files: Sequence[Path]) -> Chars | None:
+    """The alphabet of nanoGPT's `meta.pkl`. A pickle can run code, so it is never loaded: its strings are listed."""
+    with contextlib.suppress(OSError, ValueError):
+        values = [value for _, value, _ in pickletools.genops((files[0].parent / "meta.pkl").read_bytes())]
+        alphabet = sorted({value for value in values if isinstance(value, str) and len(value) == 1})
+        if "itos" in values and alphabet:
+            return Chars("".join(alphabet))
+    return None
+
+
+def _ids(file: Path, tokenizer: Tokenizer) -> np.ndarray:
+    if file.suffix.lower() not in TOKEN_FILES:
+        raise UserError(f"{file} is text among token files. Name one kind with a glob, or list them as two sources.")
+    try:
+        if file.suffix.lower() == ".npy":
+            ids = np.load(file, mmap_mode="r", allow_pickle=False)
+            if ids.ndim != 1 or ids.dtype.kind not in "iu":
+                raise ValueError(f"it holds {ids.dtype} of shape {ids.shape}, and not one row of ids")
+            return np.asarray(ids).view(ids.dtype.str.replace("i", "u"))  # so that a negative id is far too large
+        magic, version, count = map(int, np.append(np.fromfile(file, "<i4", 3), [0, 0, 0])[:3])
+        if (magic, version) not in _LLM_C:
+            if magic in dict(list(_LLM_C)):
+                raise ValueError(f"its header has version {version}")
+            return np.asarray(np.memmap(file, "<u2", "r"))
+        dtype, family, text_ids = _LLM_C[magic, version]
+        ids = np.memmap(file, dtype, "r", offset=4 * HEADER)
+        if len(ids) != count:
+            raise ValueError(f"its header counts {count:,} tokens, and it has {len(ids):,}")
+    except (OSError, ValueError, EOFError) as error:
+        raise UserError(f"{file} is not a whole token file: {summary(error)}. Copy or make it again.") from None
+    if tokenizer.size <= text_ids or tokenizer.tokens[text_ids]:  # where its control tokens start
+        raise UserError(f"{file} holds {family}'s tokens, and data.tokenizer is {tokenizer.name}. Set it to match.")
+    return np.asarray(ids)
+
+
+def _scan(ids: np.ndarray) -> str:
+    """The largest id, and a digest of them all."""
+    digest, top = hashlib.sha1(usedforsecurity=False), 0
+    for start in range(0, len(ids), BLOCK):
+        digest.update(ids[start : start + BLOCK].data)
+        top = max(top, int(ids[start : start + BLOCK].max()))
+    return f"{top} {digest.hexdigest()}"

@@ -1,0 +1,63 @@
+"""LoRA, as a transform of the weights: each matrix W stands for W + (alpha / rank) A B, and only A and B train."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+from flax.traverse_util import flatten_dict, unflatten_dict
+
+from jaxgpt.config import Lora
+from jaxgpt.kernels.products import Matrix, product, times
+from jaxgpt.model.weights import normal
+from jaxgpt.sharding import Spec, Tree
+
+
+@functools.partial(jax.tree_util.register_dataclass, data_fields=["base", "a", "b"], meta_fields=["scale"])
+@dataclasses.dataclass(frozen=True)
+class Adapted(Matrix):
+    base: jax.Array
+    a: jax.Array
+    b: jax.Array
+    scale: float
+
+    def whole(self) -> jax.Array:
+        return self.base + product("...IR,...RO->...IO", self.scale * self.a, self.b)
+
+    def after(self, x_NI: jax.Array) -> jax.Array:
+        """No gradient of the whole matrix is then formed, which saves a third of the products."""
+        return times(x_NI, self.base) + times(self.scale * times(x_NI, self.a), self.b)
+
+
+def adapter_specs(specs: Tree, options: Lora) -> Tree:
+    """B starts at zero, so the model starts as it was."""
+
+    def pair(spec: Spec) -> dict[str, Spec]:
+        (*lead, inputs, outputs), (*axes, into, out) = spec.shape, spec.axes
+        a = Spec((*lead, inputs, options.rank), (*axes, into, None), normal((3 * inputs) ** -0.5), "matrix")
+        return {"a": a, "b": Spec((*lead, options.rank, outputs), (*axes, None, out), role="matrix")}
+
+    return unflatten_dict({path: pair(spec) for path, spec in flatten_dict(specs).items() if spec.role == "matrix"})
+
+
+def adapted(base: Tree, adapters: Tree, options: Lora) -> Tree:
+    """Weights that any layer takes as it takes `base`."""
+    if not isinstance(base, dict):
+        return Adapted(base, adapters["a"], adapters["b"], options.alpha / options.rank)
+    return base | {name: adapted(base[name], within, options) for name, within in adapters.items()}
+
+
+def merged(base: Tree, adapters: Tree, options: Lora, specs: Tree) -> Tree:
+    """Plain arrays, in the types of `specs`. It uses up `base`, one array at a time."""
+
+    def merge(spec: Spec, weight: Any) -> jax.Array:
+        old = weight.base if isinstance(weight, Adapted) else weight
+        new = jax.jit(_plain, static_argnums=1, out_shardings=old.sharding)(weight, spec.dtype).block_until_ready()
+        old.delete()
+        return new
+
+    return jax.tree.map(merge, specs, adapted(base, adapters, options))
+
+
+def _plain(weight: Any, dtype: Any) -> jax.Array:
+    return (weight.whole() if isinstance(weight, Matrix) else weight).astype(dtype)
