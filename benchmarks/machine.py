@@ -4,7 +4,8 @@ import concurrent.futures
 import multiprocessing
 import os
 import platform
-from collections.abc import Callable
+import statistics
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -35,3 +36,17 @@ def processor() -> str:
     lines = info.read_text().splitlines() if info.exists() else []
     name = next((line.partition(": ")[2] for line in lines if line.startswith("model name")), platform.machine())
     return f"{cores()} cores of {name}"
+
+
+def spread(values: Sequence[float]) -> str:
+    digits = 0 if min(values) >= 100 else 1 if min(values) >= 10 else 2
+    return f"{statistics.median(values):,.{digits}f} ({min(values):,.{digits}f} to {max(values):,.{digits}f})"
+
+
+def report(work: str, sides: Mapping[str, Sequence[float]], *, less_is_better: bool = False) -> None:
+    """Each side's median and range, and how many times better the first is."""
+    (first, ours), *others = sides.items()
+    print(f"{work}\n  {first:<24}{spread(ours)}")
+    for side, theirs in others:
+        ratio = (statistics.median(ours) / statistics.median(theirs)) ** (-1 if less_is_better else 1)
+        print(f"  {side:<24}{spread(theirs):<36}{ratio:.2f}×")
