@@ -32,7 +32,16 @@ def bare(pattern: str) -> int:
 
 def ours(pattern: str) -> int:
     with tempfile.TemporaryDirectory() as out:
-        command = [sys.executable, "-m", "jaxgpt.main", "prepare", pattern, f"--out={out}", "--val_fraction=0", "--json"]
+        command = [
+            sys.executable,
+            "-m",
+            "jaxgpt.main",
+            "prepare",
+            pattern,
+            f"--out={out}",
+            "--val_fraction=0",
+            "--json",
+        ]
         return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)["tokens"]
 
 

@@ -28,7 +28,7 @@ from jaxgpt.loading import Source, load_weights, named_dtype, open_model
 from jaxgpt.model import Network
 from jaxgpt.sharding import Tree, bucket, fetch, row_shards
 from jaxgpt.tokenizer import Tokenizer
-from jaxgpt.tokenizer.chat import Message, check_chats, encode_chat
+from jaxgpt.tokenizer.chat import Message, check_chats, encode_chat, turn_starts
 
 Prompt = str | Sequence[int]
 
@@ -77,7 +77,7 @@ class LanguageModel:
             del kept[turns[0] : turns[1]]
         if len(kept) < len(messages):
             log(f"The oldest {len(messages) - len(kept)} messages no longer fit the context, and are left out.", "dim")
-        return self.stream(ids, **options)
+        return self.stream(ids, **options | {"stop": read_options(options).stop_strings + turn_starts(tokenizer)})
 
     def logits(self, tokens: Sequence[Sequence[int]] | np.ndarray) -> np.ndarray:
         """Float32 [batch, time, vocabulary], for rows of ids of one length."""

@@ -116,7 +116,9 @@ class Spec:
     shape: tuple[int, ...]
     axes: Axes
     init: Callable[..., jax.Array] = jax.nn.initializers.zeros
-    role: str = "vector"  # or "matrix", "table", "router", or "state", which no gradient moves; optimizers go by it
+    # Optimizers go by it. Or "matrix"; "table"; "lookup", a table of values near 1 that no product reads; "router";
+    # or "state", which no gradient moves.
+    role: str = "vector"
     dtype: Any = jnp.float32
     used: float = 1.0  # the share of it that one token meets
 
@@ -126,7 +128,7 @@ class Spec:
     @property
     def is_large(self) -> bool:
         """Such weights decay, and may be rounded to the type of the products."""
-        return self.role in ("matrix", "table")
+        return self.role in ("matrix", "table", "lookup")
 
 
 def for_products(specs: Tree, dtype: Any) -> Tree:

@@ -163,7 +163,7 @@ def test_scanned_blocks_give_the_unrolled_update(monkeypatch, recompute):
     sparse = config.Experts(count=4, active=2, width=12, dense_at=(0,), scores="sigmoid")
     model = dataclasses.replace(DROPOUT, layers=3, mlp=sparse if recompute else DROPOUT.mlp)
     right = take_steps(learner_on(model=model, kernels=Kernels()), ROWS, 0.001, (0, 1))[0]
-    monkeypatch.setattr(config.AdamW, "treats_each_value_alone", recompute)
+    monkeypatch.setattr(config.AdamW, "takes_stacks", recompute)
     monkeypatch.setattr(stacks, "DEEP", 24 if recompute else 2)
     ours = learner_on(2, 2, model=model, kernels=dataclasses.replace(TUNED, recompute=recompute))
     assert list(stacks.runs_to_scan(ours.model).values()) == ([range(1), range(1, 3)] if recompute else [range(3)])

@@ -30,6 +30,7 @@ from jaxgpt.errors import UserError
 FLAGS = new_flags()
 flags.DEFINE_string("config", None, "An experiment file, or the name of a shipped one, such as tiny.", FLAGS)
 flags.DEFINE_string("workdir", None, "The run folder. Default: runs/<config name>.", FLAGS)
+flags.DEFINE_bool("profile", False, "Trace a few steps, and say where their time goes.", FLAGS)
 cluster.define_flags(FLAGS)
 
 
@@ -54,7 +55,8 @@ def main(arguments: list[str]) -> int:
 
     cluster.join(FLAGS)
     split_cpu(config)
-    result = train(config, FLAGS.workdir or Path("runs", Path(FLAGS.config).name.removesuffix(".py")))
+    workdir = FLAGS.workdir or Path("runs", Path(FLAGS.config).name.removesuffix(".py"))
+    result = train(config, workdir, profile=FLAGS.profile)
     document = {"workdir": str(result.workdir)}
     document |= {name: getattr(result, name) for name in ("step", "loss", "val_loss", "peak_memory")}
     if result.stopped_by:

@@ -31,6 +31,7 @@ class MultiHead(Attention, kind="multi_head"):
     key_heads: PositiveInt | None = None  # as many as the heads; fewer is grouped-query attention
     head_size: PositiveInt | None = None  # the width over the heads
     windows: Numbers = ()  # how many tokens each layer sees, its own included; repeated down the layers; 0 is all
+    value_tables: Numbers = ()  # 1 for a layer that adds a token's own embedding to its values; repeated likewise
     qk_norm: bool = False  # the model's norm on each head's queries and keys
     qkv_bias: bool | None = None  # model.bias
     out_bias: bool | None = None  # model.bias
@@ -43,12 +44,13 @@ class MultiHead(Attention, kind="multi_head"):
                 f"model.attention.key_heads={self.key_heads} does not divide model.heads={model.heads}; "
                 f"try {nearest_divisors(model.heads, self.key_heads)}."
             )
-        windows = (self.windows * model.layers)[: model.layers]
+        windows, tables = ((pattern * model.layers)[: model.layers] for pattern in (self.windows, self.value_tables))
         filled = self.filled(key_heads=model.heads, head_size=head_size, qkv_bias=model.bias, out_bias=model.bias)
-        return dataclasses.replace(filled, windows=windows if any(windows) else ())
+        return dataclasses.replace(filled, windows=windows * any(windows), value_tables=tables * any(tables))
 
     def at_layer(self, index: int) -> Self:
-        return dataclasses.replace(self, windows=self.windows[index : index + 1])
+        here = slice(index, index + 1)
+        return dataclasses.replace(self, windows=self.windows[here], value_tables=self.value_tables[here])
 
     @property
     def turned_size(self) -> int:
@@ -102,7 +104,7 @@ class FeedForward(Variant):
 
 
 class Mlp(FeedForward, kind="mlp"):
-    activation: Literal["gelu", "gelu_tanh", "gelu_sigmoid", "relu"] = "gelu_tanh"
+    activation: Literal["gelu", "gelu_tanh", "gelu_sigmoid", "relu", "relu2"] = "gelu_tanh"
     width: PositiveInt | None = None  # four times the model's
 
     def resolved(self, model: "Transformer") -> Self:
@@ -177,6 +179,7 @@ class LayerNorm(Norm, kind="layer_norm"):
 
 class RmsNorm(Norm, kind="rms_norm"):
     epsilon: PositiveFloat = 1e-5
+    learned: bool = True  # whether it has a scale
 
 
 class Positions(Variant):

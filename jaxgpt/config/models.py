@@ -1,12 +1,13 @@
 """The kinds of model, from counting to the transformer."""
 
 import dataclasses
+import math
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from jaxgpt.config.layers import Attention, Experts, FeedForward, LayerNorm, Learned, Mlp, MultiHead, Norm, Positions
-from jaxgpt.config.sections import BelowOne, Numbers, Variant, any_kind_of
+from jaxgpt.config.sections import BelowOne, Numbers, Size, Spread, Variant, any_kind_of
 from jaxgpt.console import plural
 from jaxgpt.errors import UserError
 
@@ -76,8 +77,8 @@ class BengioMlp(Model, kind="bengio_mlp"):
 
 class Transformer(Model, kind="transformer"):
     layers: PositiveInt = 12
-    width: PositiveInt = 768
-    heads: PositiveInt = 12
+    width: Size = 768  # None is 64 for each layer, up to a multiple of 128
+    heads: Size = 12  # None is one for each 128 of the width
     attention: Annotated[Attention, any_kind_of(Attention)] = MultiHead()
     mlp: Annotated[FeedForward, any_kind_of(FeedForward)] = Mlp()
     norm: Annotated[Norm, any_kind_of(Norm)] = LayerNorm()
@@ -86,14 +87,23 @@ class Transformer(Model, kind="transformer"):
     bias: bool = True  # in projections and LayerNorm; never in experts
     tied: bool = True  # the head is the token table
     dropout: BelowOne = 0.0  # on the embeddings and on each branch's output
-    init_std: PositiveFloat = 0.02
+    init_std: Spread = 0.02  # None is 1 / √width
+    zero_outputs: bool = False  # the projections into the stream start at zero, and so does an untied head
+    embedding_norm: bool = False  # the model's norm on the token embedding, whose untied table then starts at size 1
+    shortcuts: bool = False  # each block starts from a learned mix of the stream and the embedding
+    hashed_order: Annotated[int, Field(ge=1, le=8)] = 1  # runs of 2 to this many tokens add embeddings of their own
+    hashed_rows: PositiveInt | None = None  # in the table that those share: as many as the vocabulary
+    logit_cap: Annotated[float, Field(gt=0, le=50)] | None = None  # logits become cap × tanh(logit / cap)
     mtp_heads: NonNegativeInt = 0  # extra blocks in training, each of which predicts one token further ahead
     mtp_weight: NonNegativeFloat = 0.3  # of their mean loss
 
     def resolved(self, model: None = None) -> Self:
         if self.mtp_heads >= self.context:
             raise UserError(f"model.mtp_heads={self.mtp_heads} looks past model.context={self.context}. Use fewer.")
-        return super().resolved()
+        sized = self.filled(width=128 * math.ceil(self.layers / 2))
+        sized = sized.filled(heads=max(1, sized.width // 128), init_std=sized.width**-0.5)
+        # Until a run has its tokenizer there is no vocabulary, and this stays open.
+        return Model.resolved(sized.filled(hashed_rows=self.vocab if self.hashed_order > 1 else None))
 
     def at_layer(self, index: int) -> Self:
         attention, mlp = self.attention.at_layer(index), self.mlp.at_layer(index)

@@ -1,7 +1,9 @@
-"""The published sizes of GPT-2 and GPT-3, with their batches and rates."""
+"""The published sizes of GPT-2 and GPT-3, with their batches and rates, and the model that trains fastest."""
 
 import functools
+from typing import Any
 
+from jaxgpt.config.layers import Mlp, MultiHead, RmsNorm, Rotary
 from jaxgpt.config.models import Transformer
 from jaxgpt.config.schema import AdamW, Config, Train
 
@@ -33,6 +35,26 @@ def gpt2(size: str) -> Config:
 def gpt3(size: str) -> Config:
     """Every layer is dense: the paper alternates banded ones, but gives no band. `attention.windows` makes them."""
     return _config(*GPT3[size], context=2048, warmup=0.01, floor=0.1)
+
+
+def fast_model(layers: int) -> Transformer:
+    """The width, the heads and the size of the first weights follow from the layers."""
+    derived: dict[str, Any] = {"width": None, "heads": None, "init_std": None}
+    return Transformer(
+        layers=layers,
+        attention=MultiHead(qk_norm=True, windows=(256, 256, 256, 0), value_tables=(0, 0, 0, 1)),
+        mlp=Mlp(activation="relu2"),
+        norm=RmsNorm(learned=False),
+        positions=Rotary(),
+        bias=False,
+        tied=False,
+        zero_outputs=True,
+        embedding_norm=True,
+        shortcuts=True,
+        hashed_order=2,
+        logit_cap=15.0,
+        **derived,
+    )
 
 
 def _config(

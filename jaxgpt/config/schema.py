@@ -1,6 +1,6 @@
 """The config of a run. A field left at None is worked out after the overrides, when the run starts."""
 
-from typing import Annotated, ClassVar
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -49,24 +49,46 @@ class Train(Section):
 
 
 class Optimizer(Variant):
-    """A rule for updates. All share clipping and the schedule: a linear warm-up, then a cosine."""
+    """A rule for updates. All share clipping and the schedule: a linear warm-up, a flat part, then a decay."""
 
-    # If so, a deep model's blocks are updated as one stack, which compiles far faster.
-    treats_each_value_alone: ClassVar[bool] = False
+    # Whether a stack of like weights gets the updates that each would. Deep models then compile far faster.
+    takes_stacks: ClassVar[bool] = False
 
     lr: NonNegativeFloat = 6e-4
     warmup: Fraction = 0.05  # of the steps
+    hold: Fraction = 0.0  # of the steps after the warm-up, at the peak
+    decay: Literal["cosine", "linear"] = "cosine"
     floor: Fraction = 0.1  # the last rate, as a fraction of the peak
     clip: PositiveFloat | None = 1.0  # the largest gradient norm; None for no clipping
 
 
 class AdamW(Optimizer, kind="adamw"):
-    treats_each_value_alone: ClassVar[bool] = True
+    takes_stacks: ClassVar[bool] = True
 
     beta1: BelowOne = 0.9
     beta2: BelowOne = 0.95
     epsilon: PositiveFloat = 1e-8
     weight_decay: NonNegativeFloat = 0.1  # on matrices and tables; never on norms or biases
+
+
+class Muon(Optimizer, kind="muon"):
+    """For the matrices, with Adam for the rest. Adam's rates are multiples of `lr`, by the role of a weight."""
+
+    takes_stacks: ClassVar[bool] = True
+
+    lr: NonNegativeFloat = 0.02
+    warmup: Fraction = 0.0
+    hold: Fraction = 0.35
+    decay: Literal["cosine", "linear"] = "linear"
+    floor: Fraction = 0.05
+    clip: PositiveFloat | None = None
+    momentum: BelowOne = 0.9
+    iterations: PositiveInt = 5  # of Newton-Schulz
+    weight_decay: NonNegativeFloat = 0.0  # on matrices
+    beta1: BelowOne = 0.8
+    beta2: BelowOne = 0.95
+    table_scale: PositiveFloat = 0.2  # for the head, routers, and tables whose values are small
+    lookup_scale: PositiveFloat = 8.0  # for tables whose values are near 1
 
 
 class Mesh(Section):

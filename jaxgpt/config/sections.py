@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import json
 from collections.abc import Callable
-from typing import Annotated, Any, ClassVar, Self, dataclass_transform
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self, dataclass_transform
 
 from pydantic import BeforeValidator, ConfigDict, Field, NonNegativeInt, PlainValidator, PositiveFloat, TypeAdapter
 
@@ -27,6 +27,12 @@ def _listed(value: Any) -> Any:
     return value
 
 
+if TYPE_CHECKING:  # only a resolved config is computed with, and there these are never None
+    Size = int
+    Spread = float
+else:
+    Size = Annotated[int, Field(gt=0)] | None
+    Spread = PositiveFloat | None
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
 Numbers = Annotated[tuple[NonNegativeInt, ...], BeforeValidator(_split)]
 Weights = Annotated[tuple[PositiveFloat, ...], BeforeValidator(_split)]

@@ -12,7 +12,8 @@ TUNING_LENGTH = 1024  # of windows of running text, unless train.length says oth
 _REGULARISERS = ("dropout", "attention.dropout")
 # These change how a model is trained, and not which weights it has or what they compute.
 TRAINING_ONLY = {
-    *_REGULARISERS, "init_std", "kernels", "mtp_weight", "mlp.balance_loss", "mlp.z_loss", "mlp.bias_rate",
+    *_REGULARISERS, "init_std", "zero_outputs", "kernels", "mtp_weight",
+    "mlp.balance_loss", "mlp.z_loss", "mlp.bias_rate",
 }  # fmt: skip
 
 
@@ -22,7 +23,7 @@ def continued(base: Model, given: Model, name: str) -> Model:
         raise UserError(f"{name} is a counted n-gram, which has no weights to train on. Count the new text instead.")
     theirs, ours, plain = (flatten(to_dict(model)) for model in (base, given, Transformer()))
     changes: dict[str, Any] = {key: 0.0 for key in _REGULARISERS if key in theirs}
-    changes |= {key: ours[key] for key in TRAINING_ONLY & theirs.keys() & ours.keys()}
+    changes |= {key: ours[key] for key in TRAINING_ONLY & theirs.keys() & ours.keys() if ours[key] is not None}
     chosen = {key: value for key, value in ours.items() if key in plain and value != plain[key] and key not in changes}
     if idle := [f"model.{key}={value}" for key, value in chosen.items() if theirs.get(key) != value]:
         log(f"The architecture is that of {name}, so these have no effect: {', '.join(idle)}.", "yellow")

@@ -19,7 +19,8 @@ TEXTS = (".txt", ".text", ".md", ".markdown", ".rst", *RECORDS)
 TOKEN_FILES = (".bin", ".npy")
 # What runs, prepared folders and exports hold, and the files that mark such a folder.
 _OUTPUTS = [
-    (r"checkpoints|metrics\.jsonl|loss\.png|events\.out\..*|(config|token.*)\.json|(train|val)\.bin", [FILE_NAME]),
+    (r"checkpoints|profile|metrics\.jsonl|loss\.png|events\.out\..*", [FILE_NAME]),
+    (r"(config|token.*)\.json|(train|val)\.bin", [FILE_NAME]),
     (r"README\.md|.*\.(json|jinja|safetensors)", ["model.safetensors", "model.safetensors.index.json"]),
 ]
 

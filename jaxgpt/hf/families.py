@@ -34,6 +34,7 @@ VALUES = {
         "gelu": "gelu",
         "quick_gelu": "gelu_sigmoid",
         "relu": "relu",
+        "relu2": "relu2",
     },
     "afn": {"gelu": "gelu_tanh", "relu": "relu"},
 }

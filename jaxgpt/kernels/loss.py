@@ -14,41 +14,53 @@ from jaxgpt.kernels.products import product
 from jaxgpt.sharding import look_up, shard
 
 
-def _logits(x_ND: jax.Array, table_VD: jax.Array, vocab: int) -> jax.Array:
-    logits_NV = shard(product("ND,VD->NV", x_ND, table_VD), "rows", "vocab")
-    return jnp.where(jnp.arange(len(table_VD)) < vocab, logits_NV, -jnp.inf)
+def capped(logits: jax.Array, cap: float | None) -> jax.Array:
+    return cap * jnp.tanh(logits / cap) if cap else logits
 
 
-def reference(x_ND: jax.Array, table_VD: jax.Array, targets_N: jax.Array, vocab: int) -> jax.Array:
-    logits_NV = _logits(x_ND, table_VD, vocab).astype(jnp.float32)
+def _logits(x_ND: jax.Array, table_VD: jax.Array, vocab: int, cap: float | None) -> jax.Array:
+    logits_NV = capped(shard(product("ND,VD->NV", x_ND, table_VD), "rows", "vocab").astype(jnp.float32), cap)
+    return logits_NV if vocab == len(table_VD) else jnp.where(jnp.arange(len(table_VD)) < vocab, logits_NV, -jnp.inf)
+
+
+def reference(
+    x_ND: jax.Array, table_VD: jax.Array, targets_N: jax.Array, vocab: int, cap: float | None = None
+) -> jax.Array:
+    logits_NV = _logits(x_ND, table_VD, vocab, cap)
     losses_N = optax.softmax_cross_entropy_with_integer_labels(logits_NV, jnp.maximum(targets_N, 0))
     return jnp.where(targets_N >= 0, losses_N, 0.0)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
-def one_pass(x_ND: jax.Array, table_VD: jax.Array, targets_N: jax.Array, vocab: int) -> jax.Array:
+@functools.partial(jax.custom_vjp, nondiff_argnums=(3, 4))
+def one_pass(
+    x_ND: jax.Array, table_VD: jax.Array, targets_N: jax.Array, vocab: int, cap: float | None = None
+) -> jax.Array:
     """Writes two arrays of the logits' size, both in the type of `x_ND`: the logits and their exponentials.
 
     The softmax is never formed. Its division, and the target's own term, are applied to [N, D] arrays instead.
     """
-    return _forward(x_ND, table_VD, targets_N, vocab)[0]
+    return _forward(x_ND, table_VD, targets_N, vocab, cap)[0]
 
 
-def _forward(x_ND: jax.Array, table_VD: jax.Array, targets_N: jax.Array, vocab: int) -> tuple[jax.Array, tuple]:
-    logits_NV = _logits(x_ND, table_VD, vocab)
-    top_N = logits_NV.max(axis=-1).astype(jnp.float32)
+def _forward(
+    x_ND: jax.Array, table_VD: jax.Array, targets_N: jax.Array, vocab: int, cap: float | None
+) -> tuple[jax.Array, tuple]:
+    logits_NV = _logits(x_ND, table_VD, vocab, cap)
+    shifted_NV = logits_NV if cap else logits_NV - logits_NV.max(axis=-1, keepdims=True)  # capped, none can overflow
     is_target_NV = jnp.arange(len(table_VD)) == targets_N[:, None]
-    shifted_NV = logits_NV.astype(jnp.float32) - top_N[:, None]
     target_N = jnp.where(is_target_NV, shifted_NV, 0.0).sum(axis=-1)
     # Leaving the target out keeps 1 - p accurate when p is near 1, where bf16 would round it to noise.
     others_NV = jnp.where(is_target_NV, 0.0, jnp.exp(shifted_NV))
     others_N = others_NV.sum(axis=-1)
     total_N = others_N + jnp.exp(target_N)
     losses_N = jnp.where(targets_N >= 0, jnp.log(total_N) - target_N, 0.0)
+    if cap:  # its slope
+        others_NV *= 1 - jnp.square(jnp.maximum(logits_NV / cap, -1))
+        others_N *= 1 - jnp.square(target_N / cap)
     return losses_N, (x_ND, table_VD, targets_N, others_NV.astype(x_ND.dtype), others_N, total_N)
 
 
-def _backward(vocab: int, saved: tuple, cotangent_N: jax.Array) -> tuple[jax.Array, jax.Array, None]:
+def _backward(vocab: int, cap: float | None, saved: tuple, cotangent_N: jax.Array) -> tuple[jax.Array, jax.Array, None]:
     x_ND, table_VD, targets_N, others_NV, others_N, total_N = saved
     rounded_VD = table_VD.astype(x_ND.dtype)
     scale_N1 = jnp.where(targets_N >= 0, cotangent_N / total_N, 0.0)[:, None]
@@ -67,13 +79,14 @@ LOSSES: dict[str, Callable[..., jax.Array]] = {"reference": reference, "one_pass
 
 
 def scores_by_blocks(
-    x_ND: jax.Array, table_VD: jax.Array, targets_N: jax.Array, vocab: int, size: int
+    x_ND: jax.Array, table_VD: jax.Array, targets_N: jax.Array, vocab: int, cap: float | None, size: int
 ) -> tuple[jax.Array, jax.Array]:
     """Each target's log-probability and whether it is the likeliest, from as many logits at a time as fit a cache."""
 
     def one_block(first: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         start = jnp.minimum(first, vocab - size)  # the last block reaches back, and leaves out what it repeats
-        logits_NC = product("ND,CD->NC", x_ND, jax.lax.dynamic_slice_in_dim(table_VD, start, size), jnp.float32)
+        table_CD = jax.lax.dynamic_slice_in_dim(table_VD, start, size)
+        logits_NC = capped(product("ND,CD->NC", x_ND, table_CD, jnp.float32), cap)
         top_N = logits_NC.max(axis=1)
         is_new_C = (start + jnp.arange(size) >= first).astype(jnp.float32)
         total_N = product("NC,C->N", jnp.exp(logits_NC - top_N[:, None]), is_new_C)

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jaxgpt import config
 from jaxgpt.kernels.attention import CAUSAL, attend, causal_mask
 from jaxgpt.model.base import Context, Layer, dropout, layer, write_slots
-from jaxgpt.sharding import Tree
+from jaxgpt.model.weights import normal, weight
+from jaxgpt.sharding import Spec, Tree, look_up
 
 
 class Attention(Layer):
@@ -51,6 +52,11 @@ class MultiHead(Attention):
 
         q_BKGTH = heads("query", self.config.heads, placed=True).reshape(B, K, -1, T, H)
         new = {"keys": heads("key", K, placed=True), "values": heads("value", K, placed=False)}
+        if any(options.value_tables):
+            V = self.config.vocab_size
+            table = weight(self, "value_table", Spec((V, K * H), ("vocab", "width"), normal(0.5), "lookup", used=1 / V))
+            own_BTKH = look_up(table, context.tokens_BT, "vocab").astype(x_BTD.dtype).reshape(B, T, K, H)
+            new["values"] += own_BTKH.swapaxes(1, 2)
         seen = write_slots(cache, new, context.positions_BT)
         out_BTNH = self.attend(
             q_BKGTH, seen["keys"], seen["values"], context,

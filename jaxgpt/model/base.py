@@ -19,9 +19,11 @@ from jaxgpt.sharding import Spec, Tree, shard
 class Context(NamedTuple):
     """What a layer may know about its tokens besides their vectors."""
 
+    tokens_BT: jax.Array
     positions_BT: jax.Array
     segments_BT: jax.Array | None
     dropout_keys_B: jax.Array | None  # None turns dropout off
+    embedded_BTD: Any = None  # what the first block read
 
     def in_block(self, number: Any) -> "Context":
         """Blocks draw their own masks by their numbers, whether they are scanned or not."""
@@ -30,13 +32,13 @@ class Context(NamedTuple):
         return self._replace(dropout_keys_B=jax.vmap(jax.random.fold_in, (0, None))(self.dropout_keys_B, number))
 
 
-def make_context(tokens_BT: jax.Array, positions_BT: Any, segments_BT: Any, dropout_keys_B: Any) -> Context:
+def make_context(tokens_BT: jax.Array, positions_BT: Any, segments_BT: Any, dropout_keys_B: Any = None) -> Context:
     if positions_BT is None:
         positions_BT = jnp.broadcast_to(jnp.arange(tokens_BT.shape[1]), tokens_BT.shape)
         if segments_BT is not None:
             is_first_BT = segments_BT != jnp.roll(segments_BT, 1, axis=1)
             positions_BT -= jax.lax.cummax(jnp.where(is_first_BT, positions_BT, 0), axis=1)
-    return Context(positions_BT, segments_BT, dropout_keys_B)
+    return Context(tokens_BT, positions_BT, segments_BT, dropout_keys_B)
 
 
 class Module(nn.Module):
@@ -60,9 +62,13 @@ class Layer(Module):
         return shard(y, "rows", None, axis)
 
     def project_out(self, name: str, x: jax.Array, axis: str, bias: bool) -> jax.Array:
-        """Back to the residual stream, starting small enough that 2 × layers such terms add up to one."""
-        std = self.config.init_std / math.sqrt(2 * self.config.layers)
-        return shard(Linear(self.config.width, (axis, "width"), std, bias, name=name)(x), "rows")
+        """Back to the residual stream."""
+        return shard(Linear(self.config.width, (axis, "width"), self.output_std, bias, name=name)(x), "rows")
+
+    @property
+    def output_std(self) -> float:
+        """Small enough that 2 × layers terms add up to one."""
+        return 0.0 if self.config.zero_outputs else self.config.init_std / math.sqrt(2 * self.config.layers)
 
 
 @functools.singledispatch
@@ -92,6 +98,19 @@ def write_slots(cache: Tree | None, new: Tree, positions_BT: jax.Array) -> Tree:
         return new
     write_row = jax.vmap(lambda slots, entries, positions_T: slots.at[..., positions_T, :].set(entries, mode="drop"))
     return jax.tree.map(lambda slots, entries: write_row(slots, entries, positions_BT), cache, new)
+
+
+def latest_tokens(count: int, context: Context, cache: Tree | None) -> tuple[jax.Array, Tree]:
+    """[B, T, count]: the ids that end at each token, with -1 before its segment's start. The cache holds ids."""
+    tokens_BT, positions_BT, segments_BT = context[:3]
+    seen_BS1 = write_slots(cache, tokens_BT[..., None], positions_BT)
+    back = jnp.arange(count)[::-1]
+    slots_BTN = (jnp.arange(tokens_BT.shape[1])[None] if cache is None else positions_BT)[..., None] - back
+    rows = jnp.arange(len(tokens_BT))[:, None, None]
+    exists_BTN = slots_BTN >= 0
+    if cache is None and segments_BT is not None:
+        exists_BTN &= segments_BT[rows, slots_BTN] == segments_BT[..., None]
+    return jnp.where(exists_BTN, seen_BS1[rows, slots_BTN, 0], -1), seen_BS1
 
 
 def dropout(x: jax.Array, rate: float, context: Context, place: str) -> jax.Array:

@@ -1,7 +1,6 @@
 """A sparse mixture of experts: the router, the layer, and what keeps the experts evenly used."""
 
 import dataclasses
-import math
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -41,7 +40,7 @@ class Experts(Layer):
         weights = (
             matrices("expert_gate", (D, F), ("width", "hidden"), model.init_std),
             matrices("expert_up", (D, F), ("width", "hidden"), model.init_std),
-            matrices("expert_down", (F, D), ("hidden", "width"), model.init_std / math.sqrt(2 * model.layers)),
+            matrices("expert_down", (F, D), ("hidden", "width"), self.output_std),
         )
         x_ND, chosen_NA, gates_NA = (array.reshape(B * T, -1) for array in (x_BTD, routing.chosen_BTA, gates_BTA))
         if self.kernels.experts:

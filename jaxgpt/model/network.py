@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxgpt.config import Model
 from jaxgpt.kernels import Kernels
-from jaxgpt.kernels.loss import LOSSES, scores_by_blocks
+from jaxgpt.kernels.loss import LOSSES, capped, scores_by_blocks
 from jaxgpt.kernels.products import product
 from jaxgpt.model.base import Module
 from jaxgpt.sharding import Tree
@@ -65,17 +65,26 @@ class Network(Module):
 class Headed(Network):
     """A network whose logits are the products of its hidden state with the rows of `self.head_VD`."""
 
+    @property
+    def logit_cap(self) -> float | None:
+        return None
+
     def logits(self, hidden: jax.Array) -> jax.Array:
-        return product("...D,VD->...V", hidden, self.head_VD, jnp.float32)[..., : self.config.vocab_size]
+        logits = product("...D,VD->...V", hidden, self.head_VD, jnp.float32)
+        return capped(logits[..., : self.config.vocab_size], self.logit_cap)
 
     def scores(self, hidden: jax.Array, targets: jax.Array) -> tuple[jax.Array, jax.Array]:
         if hidden.ndim == 2 and 0 < self.kernels.logit_block < self.config.vocab_size:
-            return scores_by_blocks(hidden, self.head_VD, targets, self.config.vocab_size, self.kernels.logit_block)
+            return scores_by_blocks(
+                hidden, self.head_VD, targets, self.config.vocab_size, self.logit_cap, self.kernels.logit_block
+            )
         return super().scores(hidden, targets)
 
     def losses(self, hidden_BTD: jax.Array, targets_BT: jax.Array) -> jax.Array:
         hidden_ND = hidden_BTD.reshape(targets_BT.size, -1)
-        losses_N = LOSSES[self.kernels.loss](hidden_ND, self.head_VD, targets_BT.ravel(), self.config.vocab_size)
+        losses_N = LOSSES[self.kernels.loss](
+            hidden_ND, self.head_VD, targets_BT.ravel(), self.config.vocab_size, self.logit_cap
+        )
         return losses_N.reshape(targets_BT.shape)
 
 

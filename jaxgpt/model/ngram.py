@@ -6,13 +6,14 @@ the log of the share that it leaves to the tokens that never followed it. Level 
 """
 
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxgpt import config
-from jaxgpt.model.early import latest_tokens
+from jaxgpt.model.base import latest_tokens, make_context
 from jaxgpt.model.network import Network, network
 from jaxgpt.model.weights import weight
 from jaxgpt.sharding import Spec, Tree
@@ -35,8 +36,12 @@ class Ngram(Network):
         self.starts = levels("starts", tuple(size + 1 for size in sizes[:-1]), True)
         self.left = levels("left", sizes[:-1], False)
 
-    def __call__(self, *inputs: Tree, **named: Tree) -> tuple[jax.Array, Tree, dict]:
-        ids_BTN, cache = latest_tokens(max(1, self.config.order - 1), *inputs, **named)
+    def __call__(
+        self, tokens_BT: jax.Array, positions_BT: Any = None, segments_BT: Any = None, cache: Any = None, **_: Any
+    ) -> tuple[jax.Array, Tree, dict]:
+        ids_BTN, cache = latest_tokens(
+            max(1, self.config.order - 1), make_context(tokens_BT, positions_BT, segments_BT), cache
+        )
         return self.show("ids in each context", ids_BTN), cache, {}
 
     def logits(self, hidden: jax.Array) -> jax.Array:

@@ -5,6 +5,7 @@ import functools
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from jaxgpt import config
 from jaxgpt.model.base import Layer, layer
@@ -24,7 +25,7 @@ class LayerNorm(Layer):
 class RmsNorm(Layer):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        return _normalise(x, _scale(self, x), 0.0, self.options.epsilon, False)
+        return _normalise(x, _scale(self, x) if self.options.learned else 1.0, 0.0, self.options.epsilon, False)
 
 
 def _scale(norm: Layer, x: jax.Array) -> jax.Array:
@@ -33,7 +34,7 @@ def _scale(norm: Layer, x: jax.Array) -> jax.Array:
 
 # Recomputed in the backward pass, so that no float32 copy of the stream is kept.
 @functools.partial(jax.checkpoint, static_argnums=(3, 4))
-def _normalise(x: jax.Array, scale: jax.Array, bias: jax.Array | float, epsilon: float, centre: bool) -> jax.Array:
+def _normalise(x: jax.Array, scale: ArrayLike, bias: ArrayLike, epsilon: float, centre: bool) -> jax.Array:
     y = x.astype(jnp.float32)
     if centre:
         y -= y.mean(axis=-1, keepdims=True)

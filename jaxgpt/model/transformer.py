@@ -4,6 +4,7 @@ Axes: B rows, T queries, S key slots, D width, K key heads, G queries per key he
 E experts, A active experts, R latent, V vocabulary, N heads, or the tokens of all rows.
 """
 
+import dataclasses
 import operator
 from typing import Any
 
@@ -14,6 +15,7 @@ import jax.numpy as jnp
 from jaxgpt import config
 from jaxgpt.kernels import Kernels
 from jaxgpt.model.base import Context, Linear, Module, dropout, layer, make_context
+from jaxgpt.model.embedding import HashedRuns
 from jaxgpt.model.experts import Routing, rebalanced, routing_losses
 from jaxgpt.model.network import Headed, Mean, network
 from jaxgpt.model.weights import normal, weight
@@ -34,6 +36,9 @@ class Block(Module):
             x_BTD += dropout(y_BTD, config.dropout, context, f"after_{name}")
             return self.show(f"stream after {name}", norm(x_BTD) if config.post_norm else x_BTD), extra
 
+        if config.shortcuts:
+            gain_2 = weight(self, "shortcut", Spec((2,), (None,))).astype(x_BTD.dtype)
+            x_BTD += gain_2[0] * x_BTD + gain_2[1] * context.embedded_BTD
         attention = layer(config.attention, config, kernels, name="attention")
         x_BTD, cache = residual("attention", lambda y_BTD: attention(y_BTD, context, cache), x_BTD)
         x_BTD, aux = residual("mlp", layer(config.mlp, config, kernels, name="mlp").with_aux, x_BTD)
@@ -57,7 +62,7 @@ class Lookahead(Module):
 
         both = jnp.concatenate([norm("token", next_BTD), norm("hidden", hidden_BTD)], axis=-1)
         x_BTD = Linear(config.width, (None, "width"), config.init_std, bias=False, name="join")(both)
-        x_BTD, cache, aux = Block(config, kernels, name="block")(x_BTD, context, cache)
+        x_BTD, cache, aux = Block(config, kernels, name="block")(x_BTD, context._replace(embedded_BTD=x_BTD), cache)
         return norm("final", x_BTD), cache, aux
 
 
@@ -65,11 +70,17 @@ class Lookahead(Module):
 class Transformer(Headed):
     only: tuple[int, ...] | None = None  # the blocks to run, for an outline of a deep model
 
+    @property
+    def logit_cap(self) -> float | None:
+        return self.config.logit_cap
+
     def setup(self) -> None:
         config = self.config.resolved()
         table = Spec((config.vocab_size, config.width), ("vocab", "width"), normal(config.init_std), "table")
-        self.tokens_VD = weight(self, "tokens", table)
-        self.head_VD = self.tokens_VD if config.tied else weight(self, "head", table)
+        unit = dataclasses.replace(table, init=normal(1.0), role="lookup")
+        head = dataclasses.replace(table, init=normal(0.0)) if config.zero_outputs else table
+        self.tokens_VD = weight(self, "tokens", unit if config.embedding_norm and not config.tied else table)
+        self.head_VD = self.tokens_VD if config.tied else weight(self, "head", head)
         self.mtp = [Lookahead(config.at_layer(config.layers - 1), self.kernels) for _ in range(config.mtp_heads)]
 
     @nn.compact
@@ -82,12 +93,18 @@ class Transformer(Headed):
         *,
         dropout_keys_B: jax.Array | None = None,
     ) -> tuple[jax.Array, list[Tree], dict[str, Routing]]:
-        """The cache has an entry for each layer. The side results are the routing of those that have experts."""
+        """The cache has an entry for each layer, and one for hashed runs. The side results are the experts' routing."""
         config, context = self.config.resolved(), make_context(tokens_BT, positions_BT, segments_BT, dropout_keys_B)
         x_BTD = self.show("token embedding", look_up(self.tokens_VD, tokens_BT, "vocab"))
+        caches, aux = list(cache or [None] * (config.layers + (config.hashed_order > 1))), dict[str, Any]()
+        if config.embedding_norm:
+            x_BTD = layer(config.norm, config, self.kernels, name="embedding_norm")(x_BTD)
+        if config.hashed_order > 1:
+            runs_BTD, caches[-1] = HashedRuns(config, name="hashed")(context, caches[-1])
+            x_BTD += runs_BTD
         x_BTD = layer(config.positions, config, self.kernels, name="positions")(x_BTD, context.positions_BT)
         x_BTD = dropout(x_BTD.astype(self.kernels.dtype), config.dropout, context, "embedding")
-        caches, aux = list(cache or [None] * config.layers), dict[str, Any]()
+        context = context._replace(embedded_BTD=x_BTD)
         for i in self.only or range(config.layers):
             if self.has_variable("params", f"stack_{i}"):
                 x_BTD, routings = self._scan(i, x_BTD, context)
@@ -117,7 +134,7 @@ class Transformer(Headed):
     ) -> tuple[jax.Array, Tree, Routing | None]:
         """Hidden states that predict the tokens after `next_BT`, from those that predicted `next_BT`."""
         next_BTD = look_up(self.tokens_VD, next_BT, "vocab").astype(hidden_BTD.dtype)
-        return self.mtp[head](hidden_BTD, next_BTD, context, cache)
+        return self.mtp[head](hidden_BTD, next_BTD, context._replace(tokens_BT=next_BT), cache)
 
     def objective(
         self, tokens_BT: jax.Array, targets_BT: jax.Array, segments_BT: Any = None, dropout_keys_B: Any = None

@@ -32,7 +32,7 @@ def stored_weight(module: nn.Module, name: str, spec: Spec) -> jax.Array | Matri
 @functools.cache
 def normal(std: float) -> Callable[..., jax.Array]:
     """Cached, so that like weights share an initialiser, and so one compiled program."""
-    return nn.initializers.normal(std)
+    return nn.initializers.normal(std) if std else nn.initializers.zeros
 
 
 def declared_weights(model: nn.Module) -> Tree:

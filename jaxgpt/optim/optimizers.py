@@ -1,11 +1,14 @@
 """From an optimizer's config to its optax transformation and its schedule."""
 
 import functools
+import math
+from collections.abc import Callable
 
 import jax
 import optax
 
-from jaxgpt.config import AdamW, Optimizer
+from jaxgpt.config import AdamW, Muon, Optimizer
+from jaxgpt.optim.muon import muon
 from jaxgpt.sharding import Tree
 
 
@@ -23,13 +26,23 @@ def _adamw(options: AdamW, rate: jax.Array | float, specs: Tree) -> optax.Gradie
     )
 
 
+update_rule.register(Muon, muon)
+
+
 def warmup_steps(options: Optimizer, steps: int) -> int:
     return max(1, round(options.warmup * steps))
 
 
-def schedule(options: Optimizer, steps: int) -> optax.Schedule:
+def schedule(options: Optimizer, steps: int) -> Callable[[int], float]:
     """The rate of update n, counted from 1: the peak at the warm-up's last update, the floor at the run's last."""
     warmup = warmup_steps(options, steps)
-    return optax.warmup_cosine_decay_schedule(
-        0.0, options.lr, warmup, decay_steps=max(steps, warmup + 1), end_value=options.lr * options.floor
-    )
+    held = warmup + options.hold * (steps - warmup)
+
+    def rate(n: int) -> float:
+        if n <= held:
+            return options.lr * min(1, n / warmup)
+        gone = min(1, (n - held) / max(steps - held, 1e-9))
+        left = 1 - gone if options.decay == "linear" else (1 + math.cos(math.pi * gone)) / 2
+        return options.lr * (options.floor + (1 - options.floor) * left)
+
+    return rate

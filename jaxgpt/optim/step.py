@@ -83,7 +83,7 @@ class Learner:
 
     @property
     def _held_runs(self) -> stacks.Runs:
-        return stacks.runs_to_scan(self.model) if self.optimizer.treats_each_value_alone else {}
+        return stacks.runs_to_scan(self.model) if self.optimizer.takes_stacks else {}
 
     def hold(self, stored: Tree) -> Tree:
         """From the one form to the other. It uses up its argument, as `release` does."""
@@ -113,12 +113,13 @@ class Learner:
         """
         with jax.sharding.use_abstract_mesh(self.layout.mesh.abstract_mesh):
             figures, grads = self.gradients(state, batch, key_data, micro_batch)
-            grad_norm = optax.tree.norm(grads)
-            if self.optimizer.clip is not None:
-                grads, _ = optax.clip_by_global_norm(self.optimizer.clip).update(grads, optax.EmptyState())
-            rule = update_rule(self.optimizer, rate, self.held.weights)
-            updates, optimizer = rule.update(grads, state.optimizer, state.weights)
-            weights = self.model.after_update(optax.apply_updates(state.weights, updates), figures)
+            with jax.named_scope("optimizer"):
+                grad_norm = optax.tree.norm(grads)
+                if self.optimizer.clip is not None:
+                    grads, _ = optax.clip_by_global_norm(self.optimizer.clip).update(grads, optax.EmptyState())
+                rule = update_rule(self.optimizer, rate, self.held.weights)
+                updates, optimizer = rule.update(grads, state.optimizer, state.weights)
+                weights = self.model.after_update(optax.apply_updates(state.weights, updates), figures)
             return State(weights, optimizer, state.frozen), Metrics(figures.pop("loss"), grad_norm, figures)
 
     def gradients(self, state: State, batch: Batch, key_data: jax.Array, micro_batch: int) -> tuple[dict, Tree]:

@@ -32,6 +32,11 @@ def for_chat(tokenizer: Tokenizer) -> Tokenizer:
     return tokenizer.with_template("{{ bos_token }}" * bool(tokenizer.prefix) + _PLAIN)
 
 
+def turn_starts(tokenizer: Tokenizer) -> list[str]:
+    """Where an answer is over although the model wrote no end mark. Other templates have control tokens for that."""
+    return ["\n\nUser:\n"] * (tokenizer.chat_template or "").endswith(_PLAIN)
+
+
 def check_chats(tokenizer: Tokenizer) -> None:
     if not tokenizer.chat_template:
         raise UserError("This model has no chat template. Use `generate` with it, or fine-tune it on messages.")

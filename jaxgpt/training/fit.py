@@ -34,7 +34,7 @@ def split_cpu(config: Config) -> None:
         or config.init_from
         or config.mesh != Mesh()
         or config.train.micro_batch
-        or getattr(config.model, "width", 0) > NARROW
+        or getattr(config.model.resolved(), "width", 0) > NARROW
     ):
         return
     most = min(cores(), MOST_CPU_DEVICES)

@@ -72,7 +72,7 @@ class Start:
         size, name = corpus.tokenizer.size, corpus.tokenizer.name
         if (vocab := config.model.vocab or size) < size:
             raise UserError(f"model.vocab={vocab:,} is less than the {size:,} tokens of {name}. Leave it out.")
-        return override(config, {"model.vocab": vocab}), corpus
+        return override(config, {"model": dataclasses.replace(config.model, vocab=vocab).resolved()}), corpus
 
 
 def settled(config: Config, folder: Path) -> Start:
@@ -109,7 +109,7 @@ def settled(config: Config, folder: Path) -> Start:
         # A run keeps the batch that was chosen for it, though on other devices the choice would differ.
         if not isinstance(config.model, Ngram) and (batch := config.train.batch or earlier.config.train.batch):
             config = _with_batch(config, batch)
-        check_same_config(folder, earlier.config, config, "model.vocab")
+        check_same_config(folder, earlier.config, config, "model.vocab", "model.hashed_rows")
     return Start(config, earlier, tokenizer, base)
 
 

@@ -3,12 +3,14 @@
 import contextlib
 import math
 import time
+from collections.abc import Iterator
 from typing import NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgpt import hosts
 from jaxgpt.console import log
 from jaxgpt.data.batches import Batch, prefetched
 from jaxgpt.errors import UserError
@@ -20,8 +22,11 @@ from jaxgpt.runs.checkpoints import Saver, saved_steps
 from jaxgpt.runs.metrics import MetricsWriter
 from jaxgpt.sharding import Tree, batch_shards, place
 from jaxgpt.training.job import Job
+from jaxgpt.training.profile import profiled
 from jaxgpt.training.screen import Meter
 from jaxgpt.training.signals import Vote, stop_requests
+
+PROFILED = 4  # steps
 
 
 class Loop:
@@ -44,22 +49,30 @@ class Loop:
         self.saver = resources.enter_context(contextlib.closing(saver))
         self.meter = resources.enter_context(contextlib.closing(Meter(job, step)))
 
-    def run(self) -> None:
-        job, train = self.job, self.train
+    def run(self, profile: bool = False) -> None:
+        job = self.job
         if (self.step or job.config.init_from) and self.eval_is_due():  # where it starts from, or was stopped
             self.evaluate()
-        batches = job.feed.training(job.batch, train.seed, job.steps, self.own(job.batch))
+        batches = job.feed.training(job.batch, self.train.seed, job.steps, self.own(job.batch))
         ahead = self.resources.enter_context(contextlib.closing(prefetched(batches[self.step :].map(self.place))))
-        rate_at = jax.jit(schedule(job.config.optimizer, job.steps))
-        rate_at(self.step)  # compiled here, where it is not timed
-
-        unread = None
         self.timed_from = (self.step, time.perf_counter())
-        while self.step < job.steps and self.goes_on():
+        if profile:
+            self.advance(ahead, min(self.step + 2, job.steps - 2))  # the first steps are slower
+            if steps := min(PROFILED, max(job.steps - 1 - self.step, 1), job.steps - self.step):
+                with profiled(job.folder, self.update, steps) if hosts.is_first() else contextlib.nullcontext():
+                    self.advance(ahead, self.step + steps)
+        self.advance(ahead, job.steps)
+        if self.step > self.saved:
+            log(f"Stopping: saving step {self.step:,}.")
+            self.save()
+
+    def advance(self, batches: Iterator[Batch], last: int) -> None:
+        train, unread = self.train, None
+        rate_at = schedule(self.job.config.optimizer, self.job.steps)
+        while self.step < last and self.goes_on():
             self.step += 1
-            rate = rate_at(self.step)
-            key_data = np.array([train.seed, self.step], np.uint32)
-            self.state, metrics = self.update(self.state, next(ahead), rate, key_data)
+            rate, key_data = rate_at(self.step), np.array([train.seed, self.step], np.uint32)
+            self.state, metrics = self.update(self.state, next(batches), np.float32(rate), key_data)
             if unread:
                 self.report(*unread)
             unread = (self.step, metrics, rate)
@@ -69,9 +82,6 @@ class Loop:
                 self.pause()
         if unread:
             self.report(*unread)
-        if self.step > self.saved:
-            log(f"Stopping: saving step {self.step:,}.")
-            self.save()
 
     def goes_on(self) -> bool:
         """Asks what all hosts must answer alike: whether to stop, and whether a save is due by the clock."""
@@ -97,7 +107,7 @@ class Loop:
         has_val = len(self.job.corpus.val) > 0
         return has_val and self.is_due(self.train.eval_every) and self.step not in self.metrics.val_losses
 
-    def report(self, step: int, metrics: Metrics, rate: jax.Array) -> None:
+    def report(self, step: int, metrics: Metrics, rate: float) -> None:
         """Waits for one step's metrics, checks them and logs them."""
         loss, grad_norm = float(metrics.loss), float(metrics.grad_norm)
         if not math.isfinite(loss + grad_norm):
@@ -110,7 +120,7 @@ class Loop:
         logged = step == 1 or self.is_due(self.train.log_every, step)
         self.meter.advance(step, loss, tokens_per_s, mfu, logged)
         if logged:
-            line = {"step": step, "loss": loss, "lr": float(rate), "grad_norm": grad_norm, "tokens": step * per_step}
+            line = {"step": step, "loss": loss, "lr": rate, "grad_norm": grad_norm, "tokens": step * per_step}
             line |= {"tokens_per_s": round(tokens_per_s, 1)} | ({"mfu": mfu} if mfu else {})
             others = {name: np.asarray(value, float).round(5).tolist() for name, value in metrics.others.items()}
             self.metrics.write(line | others)

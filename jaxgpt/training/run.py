@@ -31,7 +31,7 @@ from jaxgpt.training.screen import first_screen, row
 SHARING_DELAY = 60  # seconds for which a network disk may hide another host's new file
 
 
-def train(config: Config | str | os.PathLike, workdir: str | os.PathLike) -> Result:
+def train(config: Config | str | os.PathLike, workdir: str | os.PathLike, *, profile: bool = False) -> Result:
     """Trains a config, or the experiment of that name, in `workdir`. It goes on from the latest checkpoint there."""
     config = config if isinstance(config, Config) else load_experiment(os.fspath(config))
     folder = any_path(workdir)
@@ -47,7 +47,7 @@ def train(config: Config | str | os.PathLike, workdir: str | os.PathLike) -> Res
         step, is_finished = hosts.on_first(lambda: _open_earlier(job, resources))
         if not is_finished:
             loop = _start(job, step, resources)
-            loop.run()
+            loop.run(profile)
             step, stopped_by = loop.step, loop.stopped_by or None
     if step:
         hosts.on_first(lambda: None if is_finished and (folder / PLOT).exists() else plot_loss(folder))

@@ -66,8 +66,9 @@ def first_screen(job: Job, start: int) -> None:
     paths += [f"vocabulary padded to {padded:,}"] * (padded != model.vocab)
     row("Kernels", ", ".join(paths) + (f" ({kernels.note})" if kernels.note else ""))
     row("Steps", f"{job.steps:,} of {job.batch} × {job.length} tokens: {passes:.3g} passes over the data")
-    row("Schedule", f"{optimizer.kind}, up to {optimizer.lr:g} at step {warmup_steps(optimizer, job.steps):,}, "
-        f"then a cosine to {optimizer.lr * optimizer.floor:g}")  # fmt: skip
+    held = f", flat for {optimizer.hold:.0%}" * (optimizer.hold > 0)
+    row("Schedule", f"{optimizer.kind}, up to {optimizer.lr:g} at step {warmup_steps(optimizer, job.steps):,}{held}, "
+        f"then {optimizer.decay} to {optimizer.lr * optimizer.floor:g}")  # fmt: skip
     resuming = (
         f", resuming from step {start:,}"
         if start
