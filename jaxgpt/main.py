@@ -1,5 +1,6 @@
 """The program: `jaxgpt` and `python -m jaxgpt.main`. With no command word it trains."""
 
+import gc
 import io
 import os
 import signal
@@ -67,6 +68,7 @@ def run() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what the locale cannot show
     # Outside the training loop, which saves first, SIGTERM unwinds and so removes half-written files.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    gc.set_threshold(100_000)  # importing and tracing make millions of objects, and nearly all of them stay
     app.run(main, flags_parser=_leave_flags_to_commands)
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from jaxgpt.config import Model, Transformer
@@ -15,6 +16,10 @@ _NVIDIA_OPTIONS = (
     ("xla_gpu_enable_triton_gemm", False),  # cuBLAS needs far less compiling than XLA's own products
     ("xla_gpu_dot_merger_threshold_mb", 0),  # joining the q, k and v products costs copies to part them again
 )
+_CPU_OPTIONS: tuple[tuple[str, Any], ...] = (("xla_cpu_prefer_vector_width", 512),)
+# Before jax 0.12, the library that runs the products is slow at the small sums of a narrow model's backward pass.
+_ONLY_PRODUCTS = (("xla_cpu_experimental_ynn_fusion_type", "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"),)
+NARROW = 256
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +43,8 @@ def choose_kernels(model: Model, device: Device, dtype: Any = None, *, training:
         return Kernels(dtype or jnp.float32)
     kernels = _best_on(device)
     kernels = dataclasses.replace(kernels, dtype=dtype or kernels.dtype)
+    if device.platform == "cpu" and training and is_narrow(model) and jax.__version_info__ < (0, 12):
+        kernels = dataclasses.replace(kernels, compiler_options=_CPU_OPTIONS + _ONLY_PRODUCTS)
     if isinstance(kernels.experts, Megablox) and kernels.dtype != jnp.bfloat16:  # it would round float32
         kernels = dataclasses.replace(kernels, experts=_TILED)
     attention = model.resolved().attention if isinstance(model, Transformer) else None
@@ -54,9 +61,13 @@ def choose_kernels(model: Model, device: Device, dtype: Any = None, *, training:
     return dataclasses.replace(kernels, attention="reference", note=note)
 
 
+def is_narrow(model: Model) -> bool:
+    return getattr(model.resolved(), "width", 0) <= NARROW
+
+
 def _best_on(device: Device) -> Kernels:
     if device.platform == "cpu":
-        return Kernels(jnp.float32, "blocked", "one_pass", Tiled(lanes=1, fetch=64), logit_block=512)
+        return Kernels(jnp.float32, "blocked", "one_pass", Tiled(lanes=1, fetch=64), logit_block=512, compiler_options=_CPU_OPTIONS)
     plain = Kernels(jnp.bfloat16, "reference", "one_pass", _TILED, vocab_multiple=128)
     if device.platform == "tpu":
         return dataclasses.replace(plain, attention="splash", experts=Megablox())

@@ -10,7 +10,7 @@ from jaxgpt import config
 from jaxgpt.model.base import Layer, layer
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
-    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu": lambda x: x / 2 * (1 + jax.lax.erf(x * 0.5**0.5)),  # jax.nn's goes by erfc, which is far slower
     "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
     "gelu_sigmoid": lambda x: x * jax.nn.sigmoid(1.702 * x),
     "relu": jax.nn.relu,

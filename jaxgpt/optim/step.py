@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -112,26 +113,28 @@ class Learner:
         They and the rate are arguments, so that one compiled program serves every seed, rate and length of run.
         """
         with jax.sharding.use_abstract_mesh(self.layout.mesh.abstract_mesh):
-            figures, grads = self.gradients(state, batch, key_data, micro_batch)
+            means, grads = self.gradients(state, batch, key_data, micro_batch)
+            figures = {name: mean.total / jnp.maximum(mean.weight, 1) for name, mean in means.items()}
             with jax.named_scope("optimizer"):
-                grad_norm = optax.tree.norm(grads)
+                # The mean and the clipping are one factor, which XLA folds into the rule's own passes over memory.
+                factor = 1 / jnp.maximum(means["loss"].weight, 1)
+                grad_norm = factor * optax.tree.norm(grads)
                 if self.optimizer.clip is not None:
-                    grads, _ = optax.clip_by_global_norm(self.optimizer.clip).update(grads, optax.EmptyState())
+                    factor *= jnp.minimum(1, self.optimizer.clip / grad_norm)
+                grads = optax.tree.scale(factor, grads)
                 rule = update_rule(self.optimizer, rate, self.held.weights)
                 updates, optimizer = rule.update(grads, state.optimizer, state.weights)
                 weights = self.model.after_update(optax.apply_updates(state.weights, updates), figures)
             return State(weights, optimizer, state.frozen), Metrics(figures.pop("loss"), grad_norm, figures)
 
     def gradients(self, state: State, batch: Batch, key_data: jax.Array, micro_batch: int) -> tuple[dict, Tree]:
-        """The model's figures, and the gradient of its mean objective, whatever the mesh and the micro-batch."""
-        targets = jnp.maximum(jnp.sum(batch.targets_BT >= 0), 1)
+        """The model's figures, and the gradient of its summed objective, whatever the mesh and the micro-batch."""
         weights, frozen, specs = self.working_copy(state)
         keys_B = jax.random.split(jax.random.wrap_key_data(key_data, impl="threefry2x32"), len(batch.tokens_BT))
 
         @functools.partial(jax.grad, has_aux=True)
-        def one_pass(weights: Tree, rows: Tree) -> tuple[jax.Array, Tree]:
-            total, figures = self.model.apply({"params": self.whole(weights, frozen)}, *rows, method="objective")
-            return total / targets, figures
+        def one_pass(weights: Tree, rows: Tree) -> Any:
+            return self.model.apply({"params": self.whole(weights, frozen)}, *rows, method="objective")
 
         def accumulate(passes: Tree) -> tuple[Tree, Tree]:
             def add(total: Tree, rows: Tree) -> tuple[Tree, Tree]:
@@ -143,9 +146,7 @@ class Learner:
 
         # Each replica adds up its own passes, so gradients cross the `data` axis once an update.
         partitions = jax.tree.map(lambda sharding: sharding.spec, self.layout.shardings(specs))
-        by_replica = jax.vmap(accumulate, spmd_axis_name="data")(self._grouped((*batch, keys_B), micro_batch))
-        grads, figures = jax.tree.map(lambda array: array.sum(axis=0), by_replica)
-        figures = {name: mean.total / jnp.maximum(mean.weight, 1) for name, mean in figures.items()}
+        grads, figures = self._summed_over_replicas(accumulate, self._grouped((*batch, keys_B), micro_batch))
         return figures, grads if self._held_runs else stacks.unstacked(grads, stacks.runs_to_scan(self.model))
 
     def working_copy(self, state: State) -> tuple[Tree, Tree, Tree]:
@@ -164,8 +165,7 @@ class Learner:
             weights = self.whole(*self.working_copy(state)[:2])
             rows = self._grouped(batch, len(batch.tokens_BT) // batch_shards(self.layout.mesh))
             rows = jax.tree.map(lambda array: array[:, 0], rows)
-            by_replica = jax.vmap(functools.partial(summed_loss, self.model, weights), spmd_axis_name="data")(rows)
-            return jax.tree.map(jnp.sum, by_replica)
+            return self._summed_over_replicas(functools.partial(summed_loss, self.model, weights), rows)
 
     def compile_step(self, batch: int, length: int, micro_batch: int) -> jax.stages.Compiled:
         """`step(state, batch, rate, key_data)`, which gives up the memory of the state that it is passed."""
@@ -198,6 +198,11 @@ class Learner:
     def _batch_shapes(self, batch: int, length: int) -> Batch:
         ids_BT = jax.ShapeDtypeStruct((batch, length), jnp.int32, sharding=self.batch_sharding)
         return Batch(ids_BT, ids_BT, ids_BT if self.has_segments else None)
+
+    def _summed_over_replicas(self, function: Callable, rows: Tree) -> Tree:
+        if self.layout.mesh.shape["data"] == 1:  # an axis of one keeps XLA from folding transposes into products
+            return function(jax.tree.map(lambda array: array[0], rows))
+        return jax.tree.map(lambda array: array.sum(axis=0), jax.vmap(function, spmd_axis_name="data")(rows))
 
     def _grouped(self, rows: Tree, micro_batch: int) -> Tree:
         """[B, ...] as [replica, pass, row, ...], with every row left on the device that holds it."""

@@ -3,9 +3,10 @@
 import contextlib
 import json
 import os
+import sys
 import tempfile
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +42,17 @@ def best_step(val_losses: dict[int, float], steps: Iterable[int]) -> int | None:
     return min((step for step in steps if step in val_losses), key=val_losses.__getitem__, default=None)
 
 
+@contextlib.contextmanager
+def _unless_loaded(module: str) -> Iterator[None]:
+    """Hides a module that a library would spend over a second importing, only to see whether it is there."""
+    is_hidden = sys.modules.setdefault(module, None) is None  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        if is_hidden:
+            del sys.modules[module]
+
+
 class MetricsWriter:
     """Goes on after `step`. Lines from later steps belong to work that was lost, and are dropped.
 
@@ -55,8 +67,9 @@ class MetricsWriter:
         if not self._writes:
             return
         # Slow, and only training needs it. Its SummaryWriter has a thread that dies on a full disk, and then blocks us.
-        from tensorboardX.event_file_writer import EventsWriter
-        from tensorboardX.proto.event_pb2 import Event
+        with _unless_loaded("torch"):
+            from tensorboardX.event_file_writer import EventsWriter
+            from tensorboardX.proto.event_pb2 import Event
 
         self._folder = self._local = folder
         if is_remote(folder):

@@ -13,12 +13,12 @@ from jaxgpt.config import Config, Mesh, Transformer
 from jaxgpt.console import gibibytes, plural
 from jaxgpt.errors import UserError, divisors
 from jaxgpt.hardware import ROOM, Chip, cores, memory_bytes, micro_batches
+from jaxgpt.kernels import is_narrow
 from jaxgpt.model import count_parameters
 from jaxgpt.optim.step import Learner
 from jaxgpt.plan.planner import Planner
 from jaxgpt.sharding import batch_shards, mesh_words
 
-NARROW = 256  # the widest model that gains from a CPU device for each core
 MOST_CPU_DEVICES = 8
 
 
@@ -34,7 +34,7 @@ def split_cpu(config: Config) -> None:
         or config.init_from
         or config.mesh != Mesh()
         or config.train.micro_batch
-        or getattr(config.model.resolved(), "width", 0) > NARROW
+        or not is_narrow(config.model)
     ):
         return
     most = min(cores(), MOST_CPU_DEVICES)

@@ -52,13 +52,19 @@ def profiled(folder: Path, step: jax.stages.Compiled, steps: int) -> Iterator[No
 
 def kernel_times(trace: Path) -> dict[str, float]:
     """Nanoseconds, by the name of an instruction."""
-    times = collections.defaultdict[str, float](float)
+    spans, ends = collections.defaultdict(list), collections.defaultdict(list)
     for plane in jax.profiler.ProfileData.from_file(str(trace)).planes:
         for line in plane.lines:
             for event in line.events:
                 if name := dict(event.stats).get("hlo_op") or (line.name == "XLA Ops" and event.name):
-                    times[name.lstrip("%").partition(" ")[0]] += event.duration_ns
-    return times
+                    spans[name.lstrip("%").partition(" ")[0]].append((event.start_ns, event.end_ns))
+                elif event.name.startswith("end: "):
+                    ends[event.name.removeprefix("end: ")].append(event.end_ns)
+    # On a CPU a kernel may hand its work to other threads and return. Another event then marks its end.
+    return {
+        name: sum(ends[name] if len(ends[name]) == len(pairs) else (end for _, end in pairs)) - sum(start for start, _ in pairs)
+        for name, pairs in spans.items()
+    }
 
 
 def kernel_kinds(program: str) -> dict[str, tuple[str, bool]]:
