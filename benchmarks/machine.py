@@ -6,6 +6,7 @@ import os
 import platform
 import statistics
 from collections.abc import Callable, Mapping, Sequence
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,10 @@ def processor() -> str:
     lines = info.read_text().splitlines() if info.exists() else []
     name = next((line.partition(": ")[2] for line in lines if line.startswith("model name")), platform.machine())
     return f"{cores()} cores of {name}"
+
+
+def hardware(gpu: str | None) -> str:
+    return f"{gpu or processor()}; " + ", ".join(f"{name} {version(name)}" for name in ("jax", "torch"))
 
 
 def spread(values: Sequence[float]) -> str:

@@ -3,12 +3,10 @@
 On GPU: torch.compile, bf16 autocast, fused attention, fused AdamW and a padded vocabulary. On CPU: eager float32.
 """
 
-import time
-from collections.abc import Iterator
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch_training import DEVICE, ON_GPU, Trainee
 
 from jaxgpt.config import Config, Transformer
 
@@ -46,6 +44,8 @@ class Gpt(nn.Module):
         for weight in self.parameters():
             if weight.ndim == 2:
                 nn.init.normal_(weight, std=config.init_std)
+        for layer in (layer for block in self.blocks for layer in (block.out, block.down)):
+            nn.init.normal_(layer.weight, std=config.init_std / (2 * config.layers) ** 0.5)
 
     def forward(self, tokens_BT: Tensor, targets_BT: Tensor) -> Tensor:
         x_BTD = self.blocks(self.tokens(tokens_BT) + self.positions.weight[: tokens_BT.shape[1]])
@@ -53,37 +53,26 @@ class Gpt(nn.Module):
         return functional.cross_entropy(logits_BTV.flatten(0, 1), targets_BT.flatten(), ignore_index=-1)
 
 
-def time_steps(config: Config, batches: Iterator, timings: int, steps: int) -> dict:
-    """Tokens a second in each of `timings` spans of `steps` updates, and the peak memory on a GPU."""
-    on_gpu = torch.cuda.is_available()
-    device, vocab, options = "cuda" if on_gpu else "cpu", config.model.vocab_size, config.optimizer
-    torch.set_float32_matmul_precision("high" if on_gpu else "highest")
-    model = Gpt(config.model, vocab + -vocab % 128 if on_gpu else vocab).to(device)
+def baseline(config: Config) -> Trainee:
+    vocab, options = config.model.vocab_size, config.optimizer
+    model = Gpt(config.model, vocab + -vocab % 128 if ON_GPU else vocab).to(DEVICE)
     weights = list(model.parameters())
     groups = [
         {"params": [weight for weight in weights if weight.ndim == 2], "weight_decay": options.weight_decay},
         {"params": [weight for weight in weights if weight.ndim < 2], "weight_decay": 0.0},
     ]
     optimizer = torch.optim.AdamW(groups, options.lr, (options.beta1, options.beta2), fused=True)
-    loss_of = torch.compile(model) if on_gpu else model
+    compiled = torch.compile(model) if ON_GPU else model
 
-    def place(ids: object) -> Tensor:
-        tensor = torch.from_numpy(ids).long()
-        return tensor.pin_memory().to(device, non_blocking=True) if on_gpu else tensor
+    def loss(tokens_BT: Tensor, targets_BT: Tensor) -> Tensor:
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=ON_GPU):
+            return compiled(tokens_BT, targets_BT)
 
-    speeds = []
-    for _ in range(timings):
-        began, tokens = time.perf_counter(), 0
-        for _ in range(steps):
-            tokens_BT, targets_BT = map(place, next(batches)[:2])
-            with torch.autocast(device, torch.bfloat16, enabled=on_gpu):
-                loss = loss_of(tokens_BT, targets_BT)
-            loss.backward()
-            nn.utils.clip_grad_norm_(weights, options.clip)
-            optimizer.step()
-            optimizer.zero_grad()
-            tokens += tokens_BT.numel()
-        loss.item()  # waits for the device
-        speeds.append(tokens / (time.perf_counter() - began))
-    peak_memory = torch.cuda.max_memory_allocated() if on_gpu else None
-    return {"speeds": speeds, "peak_memory": peak_memory, "version": torch.__version__}
+    def update(step: int, rate: float) -> None:
+        for group in optimizer.param_groups:
+            group["lr"] = rate
+        nn.utils.clip_grad_norm_(weights, options.clip)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return Trainee(loss, update)

@@ -47,7 +47,8 @@ def remover(folder: Path) -> Callable[[], None]:
     new_parents = [parent for parent in folder.absolute().parents if not parent.exists()]
 
     def remove() -> None:
-        shutil.rmtree(folder, ignore_errors=True)
+        with contextlib.suppress(OSError):  # renamed first, so that no other process finds a part of it
+            shutil.rmtree(folder.rename(folder.with_name(f".{uuid.uuid4().hex[:8]}.removed")))
         with contextlib.suppress(OSError):  # at the first that holds anything
             for parent in new_parents:
                 parent.rmdir()

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxgpt import config
 from jaxgpt.api import load
+from jaxgpt.config import presets
 from jaxgpt.data.batches import Batch
 from jaxgpt.kernels import Kernels
 from jaxgpt.kernels.experts import Tiled
@@ -54,11 +55,24 @@ MODELS = {
         positions=config.Sinusoidal(),
         post_norm=True,
     ),
+    "speedrun": dataclasses.replace(
+        presets.fast_model(2),
+        width=48,
+        heads=6,
+        context=40,
+        vocab=67,
+        hashed_order=3,
+        hashed_rows=29,
+        logit_cap=3.0,
+        attention=config.MultiHead(key_heads=2, qk_norm=True, windows=(4, 0), value_tables=(0, 1)),
+    ),
     "bengio_mlp": config.BengioMlp(window=3, width=12, hidden=30, context=40, vocab=67),
     "bigram": config.Bigram(context=40, vocab=67),
 }
 CHARS = Chars("".join(map(chr, range(60, 60 + BASE.vocab - 1))))
-TUNED = Kernels(attention="blocked", loss="one_pass", experts=Tiled(lanes=2, fetch=4), vocab_multiple=16)
+TUNED = Kernels(
+    attention="blocked", loss="one_pass", experts=Tiled(lanes=2, fetch=4), vocab_multiple=16, trace_once=True
+)
 
 
 def large_weights(model, seed=0):

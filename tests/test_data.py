@@ -1,9 +1,11 @@
+import concurrent.futures
 import contextlib
 import json
 import os
 import pickle
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -252,3 +254,12 @@ def test_nanogpts_characters_are_read_with_no_unpickling(tmp_path):
     assert corpus.tokenizer.decode(ids_of(corpus.train)) == "ab é\n" and not (tmp_path / "sprung").exists()
     with pytest.raises(UserError, match="tokenizer=chars"):
         corpus_of(tmp_path)
+
+
+def test_of_many_that_start_at_once_one_prepares(tmp_path, monkeypatch):
+    calls = []
+    monkeypatch.setattr(corpus_module, "prepare", lambda *args: (calls.append(1), time.sleep(0.2), prepare(*args)))
+    (tmp_path / "text.txt").write_text(prose(100))
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        digests = {corpus.train.digest for corpus in pool.map(corpus_of, [tmp_path / "text.txt"] * 4)}
+    assert len(digests) == len(calls) == 1

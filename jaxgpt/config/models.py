@@ -17,7 +17,7 @@ class Model(Variant):
 
     context: PositiveInt = 1024
     vocab: PositiveInt | None = None  # the tokenizer's
-    kernels: Literal["auto", "reference"] = "auto"
+    kernels: Literal["auto", "reference", "experimental"] = "auto"
 
     def resolved(self, model: None = None) -> Self:
         """With every variant's derived fields filled in. Refuses options that cannot go together."""

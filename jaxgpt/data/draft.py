@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import itertools
 import json
 import os
 import time
@@ -40,13 +41,14 @@ class Mark:
 def claimed(folder: Path) -> Iterator[None]:
     """Makes a draft's folder and waits for its lock. Afterwards it stays only if its journal has work to save."""
     remove = remover(folder)
-    folder.mkdir(parents=True, exist_ok=True)
     lock = filelock.FileLock(folder / "lock")
-    try:
-        lock.acquire(blocking=False)
-    except TimeoutError:
-        log("Waiting for another process that prepares the same data.")
-        lock.acquire()
+    for attempt in itertools.count():
+        with contextlib.suppress(TimeoutError, FileNotFoundError):  # the holder removes the folder when it is done
+            folder.mkdir(parents=True, exist_ok=True)
+            lock.acquire(timeout=0.5)
+            break
+        if attempt == 2:
+            log("Waiting for another process that prepares the same data.")
     try:
         yield
     finally:

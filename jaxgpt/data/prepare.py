@@ -57,6 +57,8 @@ def prepare_sources(
     content = open_content(files, field, encoding)
     chosen = content.suited(tokenizer_for(tokenizer, [content]))
     with claimed(out / DRAFT):
+        if (out / MANIFEST).exists():  # another process was first
+            check_unused(out)
         prepare(content, out, out / DRAFT, chosen, val_fraction, sum(each.left_out for each in found))
     return open_prepared(out)
 

@@ -6,9 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxgpt.config import Model, Transformer
+from jaxgpt.config import Experts, Model, Transformer
 from jaxgpt.hardware import Device
-from jaxgpt.kernels.experts import Tiled
+from jaxgpt.kernels.experts import Grouped, Tiled
+from jaxgpt.kernels.mosaic import TILE, Mosaic
 from jaxgpt.kernels.tpu import Megablox
 
 _TILED = Tiled(lanes=32, fetch=256)  # on an accelerator
@@ -29,8 +30,9 @@ class Kernels:
     dtype: Any = jnp.float32  # of products and activations; weights stay float32
     attention: str = "reference"  # a key of attention.CAUSAL
     loss: str = "reference"  # a key of loss.LOSSES
-    experts: Tiled | Megablox | None = None  # None puts every token through every expert
+    experts: Tiled | Grouped | None = None  # None puts every token through every expert
     recompute: bool = False  # keep only each block's input, and work out the rest again in the backward pass
+    trace_once: bool = False  # like blocks share one trace, which starts far sooner but hides them from `explain`
     logit_block: int = 0  # scoring takes this many ids at a time; 0 is all
     vocab_multiple: int = 1
     compiler_options: tuple[tuple[str, Any], ...] = ()
@@ -42,11 +44,13 @@ def choose_kernels(model: Model, device: Device, dtype: Any = None, *, training:
     if model.kernels == "reference":
         return Kernels(dtype or jnp.float32)
     kernels = _best_on(device)
-    kernels = dataclasses.replace(kernels, dtype=dtype or kernels.dtype)
+    kernels = dataclasses.replace(kernels, dtype=dtype or kernels.dtype, trace_once=True)
     if device.platform == "cpu" and training and is_narrow(model) and jax.__version_info__ < (0, 12):
         kernels = dataclasses.replace(kernels, compiler_options=_CPU_OPTIONS + _ONLY_PRODUCTS)
     if isinstance(kernels.experts, Megablox) and kernels.dtype != jnp.bfloat16:  # it would round float32
         kernels = dataclasses.replace(kernels, experts=_TILED)
+    if model.kernels == "experimental" and training and _suits_mosaic(model.resolved(), device, kernels.dtype):
+        kernels = dataclasses.replace(kernels, experts=Mosaic())
     attention = model.resolved().attention if isinstance(model, Transformer) else None
     if not (size := attention and attention.fused_size):
         note = ""
@@ -65,9 +69,17 @@ def is_narrow(model: Model) -> bool:
     return getattr(model.resolved(), "width", 0) <= NARROW
 
 
+def _suits_mosaic(model: Any, device: Device, dtype: Any) -> bool:
+    is_hopper = device.platform == "gpu" and str(device.compute_capability).startswith("9.")
+    is_sparse = isinstance(getattr(model, "mlp", None), Experts)
+    return is_hopper and is_sparse and dtype == jnp.bfloat16 and model.width % TILE == model.mlp.width % TILE == 0
+
+
 def _best_on(device: Device) -> Kernels:
     if device.platform == "cpu":
-        return Kernels(jnp.float32, "blocked", "one_pass", Tiled(lanes=1, fetch=64), logit_block=512, compiler_options=_CPU_OPTIONS)
+        return Kernels(
+            jnp.float32, "blocked", "one_pass", Tiled(lanes=1, fetch=64), logit_block=512, compiler_options=_CPU_OPTIONS
+        )
     plain = Kernels(jnp.bfloat16, "reference", "one_pass", _TILED, vocab_multiple=128)
     if device.platform == "tpu":
         return dataclasses.replace(plain, attention="splash", experts=Megablox())

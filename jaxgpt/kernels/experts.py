@@ -3,6 +3,7 @@
 Tokens are [N, D]; their choices and gates are [N, A]; the weights are gate and up [E, D, F], and down [E, F, D].
 """
 
+import abc
 import dataclasses
 import functools
 import math
@@ -55,6 +56,25 @@ def sparse(kernel: Callable, x_ND: jax.Array, chosen_NA: jax.Array, gates_NA: ja
         on_one_device if mesh.empty else jax.shard_map(on_one_device, in_specs=specs, out_specs=parts, check_vma=False)
     )
     return run(firsts, x_ND, chosen_NA, gates_NA, weights).sum(axis=0).astype(x_ND.dtype)
+
+
+class Grouped(abc.ABC):
+    """Sorts the choices by expert, and makes each of the three products one grouped product."""
+
+    @abc.abstractmethod
+    def product(self, x_MI: jax.Array, matrices_EIO: jax.Array, sizes_E: jax.Array, rows: int) -> jax.Array:
+        """M is a multiple of `rows`. There is one group more than matrices, and it gives zeros."""
+
+    def __call__(self, x_ND: jax.Array, chosen_NA: jax.Array, gates_NA: jax.Array, weights: Weights, _: int) -> Any:
+        count, choices = len(weights[0]), chosen_NA.size
+        rows = 512 if choices >= 512 * count else 128
+        # Padding joins the choices of other devices in the last group.
+        chosen_M = jnp.pad(chosen_NA.ravel(), (0, -choices % rows), constant_values=count)
+        order_M, sizes_E = jnp.argsort(chosen_M), jnp.bincount(chosen_M, length=count + 1)
+        tokens_M = order_M // chosen_NA.shape[1]
+        x_MD, gates_M = _take(x_ND, tokens_M), _take(gates_NA.ravel(), order_M)
+        y_MD = swiglu(lambda x, w: self.product(x, w.astype(x.dtype), sizes_E, rows), x_MD, gates_M, weights)
+        return _add(jnp.zeros(x_ND.shape), tokens_M, y_MD)
 
 
 @dataclasses.dataclass(frozen=True)

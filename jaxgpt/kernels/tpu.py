@@ -4,9 +4,8 @@ import dataclasses
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
-from jaxgpt.kernels.experts import Weights, swiglu
+from jaxgpt.kernels.experts import Grouped
 from jaxgpt.sharding import resize
 
 INTERPRET = False  # runs the kernels' own code on a CPU, for tests
@@ -36,26 +35,9 @@ def splash(
 
 
 @dataclasses.dataclass(frozen=True)
-class Megablox:
-    """Sorts the choices by expert, and makes each of the three products one grouped product."""
-
-    def __call__(self, x_ND: jax.Array, chosen_NA: jax.Array, gates_NA: jax.Array, weights: Weights, _: int) -> Any:
+class Megablox(Grouped):
+    def product(self, x_MI: jax.Array, matrices_EIO: jax.Array, sizes_E: jax.Array, rows: int) -> jax.Array:
         from jax.experimental.pallas.ops.tpu.megablox import gmm
 
-        count, choices = len(weights[0]), chosen_NA.size
-        rows = 512 if choices >= 512 * count else LANES
-        # Padding joins the choices of other devices in one last group, for which the kernel gives zeros.
-        chosen_M = jnp.pad(chosen_NA.ravel(), (0, -choices % rows), constant_values=count)
-        order_M, sizes_E = jnp.argsort(chosen_M), jnp.bincount(chosen_M, length=count + 1)
-        tokens_M = order_M // chosen_NA.shape[1]
-
-        def grouped(x_MI: jax.Array, matrices_EIO: jax.Array) -> jax.Array:
-            tile = 512 if min(matrices_EIO.shape[1:]) >= 512 else LANES
-            return gmm(
-                x_MI, matrices_EIO.astype(x_MI.dtype), sizes_E, x_MI.dtype, (rows, tile, tile), interpret=INTERPRET
-            )
-
-        x_MD, gates_M = (
-            a.at[i].get(mode="fill", fill_value=0) for a, i in ((x_ND, tokens_M), (gates_NA.ravel(), order_M))
-        )
-        return jnp.zeros(x_ND.shape).at[tokens_M].add(swiglu(grouped, x_MD, gates_M, weights), mode="drop")
+        tile = 512 if min(matrices_EIO.shape[1:]) >= 512 else LANES
+        return gmm(x_MI, matrices_EIO, sizes_E, x_MI.dtype, (rows, tile, tile), interpret=INTERPRET)

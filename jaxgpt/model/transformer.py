@@ -5,7 +5,9 @@ E experts, A active experts, R latent, V vocabulary, N heads, or the tokens of a
 """
 
 import dataclasses
+import functools
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
@@ -105,16 +107,22 @@ class Transformer(Headed):
         x_BTD = layer(config.positions, config, self.kernels, name="positions")(x_BTD, context.positions_BT)
         x_BTD = dropout(x_BTD.astype(self.kernels.dtype), config.dropout, context, "embedding")
         context = context._replace(embedded_BTD=x_BTD)
+        traced = functools.cache(lambda at: jax.jit(Block(at, self.kernels, parent=None).apply))
         for i in self.only or range(config.layers):
             if self.has_variable("params", f"stack_{i}"):
                 x_BTD, routings = self._scan(i, x_BTD, context)
                 aux |= {f"block_{i + n}": routing for n, routing in enumerate(routings)}
             elif f"block_{i}" not in aux:
-                block = Block(config.at_layer(i), self.kernels, name=f"block_{i}")
-                x_BTD, caches[i], aux[f"block_{i}"] = block(x_BTD, context.in_block(i), caches[i])
+                x_BTD, caches[i], aux[f"block_{i}"] = self._block(i, traced)(x_BTD, context.in_block(i), caches[i])
         if not config.post_norm:
             x_BTD = self.show("final norm", layer(config.norm, config, self.kernels, name="final_norm")(x_BTD))
         return x_BTD, caches, {name: routing for name, routing in aux.items() if routing is not None}
+
+    def _block(self, i: int, traced: Callable) -> Callable:
+        config, name = self.config.resolved().at_layer(i), f"block_{i}"
+        if self.kernels.trace_once and not self.only and self.has_variable("params", name):
+            return functools.partial(traced(config), {"params": self.get_variable("params", name)})
+        return Block(config, self.kernels, name=name)
 
     def _scan(self, first: int, x_BTD: jax.Array, context: Context) -> tuple[jax.Array, list[Routing | None]]:
         """Through the blocks of a stack, with no cache. See `stacks`."""

@@ -62,7 +62,8 @@ def kernel_times(trace: Path) -> dict[str, float]:
                     ends[event.name.removeprefix("end: ")].append(event.end_ns)
     # On a CPU a kernel may hand its work to other threads and return. Another event then marks its end.
     return {
-        name: sum(ends[name] if len(ends[name]) == len(pairs) else (end for _, end in pairs)) - sum(start for start, _ in pairs)
+        name: sum(ends[name] if len(ends[name]) == len(pairs) else (end for _, end in pairs))
+        - sum(start for start, _ in pairs)
         for name, pairs in spans.items()
     }
 
