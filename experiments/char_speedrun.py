@@ -1,4 +1,4 @@
-"""The speedrun recipe for characters on a CPU. On Tiny Shakespeare it reaches char_cpu's loss in seconds."""
+"""The speedrun recipe for characters on a CPU. On Tiny Shakespeare it passes char_cpu's loss in seconds."""
 
 from dataclasses import replace
 
@@ -6,10 +6,10 @@ from jaxgpt.config import Config, Data, MultiHead, Muon, Train, presets
 
 
 def get_config() -> Config:
-    model = replace(presets.fast_model(layers=1), width=64, context=32, hashed_order=3, hashed_rows=4096)
+    size = {"width": 64, "context": 64, "hashed_order": 4, "hashed_rows": 16_384}
     return Config(
-        model=replace(model, attention=MultiHead(qk_norm=True)),
+        model=replace(presets.fast_model(layers=1), attention=MultiHead(qk_norm=True), **size),
         data=Data(tokenizer="chars"),
-        train=Train(steps=120, batch=64, eval_tokens=131_072, log_every=20),
-        optimizer=Muon(),
+        train=Train(steps=70, batch=32, eval_tokens=131_072),
+        optimizer=Muon(iterations=3, lookup_scale=2.0),
     )

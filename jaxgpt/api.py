@@ -13,19 +13,22 @@ from jax.sharding import NamedSharding
 from jaxgpt import hosts
 from jaxgpt.caches import keep_compiled_programs
 from jaxgpt.config import Mesh
-from jaxgpt.console import log
+from jaxgpt.console import counting, log
 from jaxgpt.errors import UserError
 from jaxgpt.evals.scoring import Scorer, pair_request
 from jaxgpt.evals.tasks import open_task
 from jaxgpt.explain.steps import Explanation, check_size, follow
 from jaxgpt.files import check_unused, local_folder
+from jaxgpt.generate.choices import batches, check_draft, make_draft
 from jaxgpt.generate.decoding import Decoder
-from jaxgpt.generate.loop import fill
+from jaxgpt.generate.loop import Memory, Text, Writer, streams
 from jaxgpt.generate.options import Options, read_options
 from jaxgpt.generate.text import Continuation
+from jaxgpt.hardware import memory_bytes
 from jaxgpt.hf.export import write_model
 from jaxgpt.loading import Source, load_weights, named_dtype, open_model
 from jaxgpt.model import Network
+from jaxgpt.model.serving import for_serving
 from jaxgpt.sharding import Tree, bucket, fetch, row_shards
 from jaxgpt.tokenizer import Tokenizer
 from jaxgpt.tokenizer.chat import Message, check_chats, encode_chat, turn_starts
@@ -38,6 +41,7 @@ class Completion:
     text: str  # the continuation alone
     tokens: list[int]
     finish_reason: str  # "length", or "stop" at end-of-text or a stop string
+    accepted_tokens: int | None = dataclasses.field(default=None, compare=False)  # of a draft's guesses
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -48,6 +52,9 @@ class LanguageModel:
     model: Network
     weights: Tree  # on one replica of the mesh
     mesh: jax.sharding.Mesh
+    quantize: str | None = None
+    _chat_memory: Memory = dataclasses.field(default_factory=Memory)
+    _drafts: dict[str, "LanguageModel"] = dataclasses.field(default_factory=dict)
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -55,21 +62,31 @@ class LanguageModel:
 
     def generate(self, prompts: str | Sequence[Prompt], **options: Any) -> list[Completion]:
         """One completion for each prompt, which is a text or a list of ids. An empty text starts a new document."""
-        rows, chunks = self._start([prompts] if isinstance(prompts, str) else prompts, read_options(options))
-        for _ in chunks:
-            pass
-        return [Completion(row.text, row.tokens, str(row.finish_reason)) for row in rows]
+        chosen = read_options(options)
+        texts, writer = self._start([prompts] if isinstance(prompts, str) else prompts, chosen)
+        held = sum(
+            shard.data.nbytes for array in jax.tree.leaves(writer.weights) for shard in array.addressable_shards[:1]
+        )
+        room, platform = (min(hosts.gather(memory_bytes(self.mesh))) - held) / 2, self.mesh.devices.flat[0].platform
+        groups = batches(texts, int(chosen.max_new_tokens), self.model, room, platform)
+        with counting("Writing", len(texts), shown=len(groups) > 1) as advance:
+            for group in groups:
+                for _ in writer.fill(group, len(groups[0])):
+                    pass
+                advance(len(group))
+        rows, drafts = [text.written for text in texts], chosen.draft is not None
+        return [Completion(r.text, r.tokens, str(r.finish_reason), r.accepted if drafts else None) for r in rows]
 
     def stream(self, prompt: Prompt, **options: Any) -> Iterator[str]:
         """The text that `generate` would give, in pieces of whole characters as they are written."""
-        (row,), chunks = self._start([prompt], read_options(options))
-        return filter(None, (row.take() for _ in chunks))
+        return self._stream(prompt, read_options(options), None)
 
     def chat(self, messages: Sequence[Message], **options: Any) -> Iterator[str]:
         """Streams the assistant's answer. The oldest turns are left out if the answer would have no room."""
         check_chats(self.tokenizer)
         tokenizer, context, kept = self.tokenizer, self.source.window, list(messages)
-        room = context - min(read_options(options).max_new_tokens, context // 2)
+        chosen = read_options(options)
+        room = context - min(chosen.max_new_tokens, context // 2)
         while len(ids := encode_chat(tokenizer, kept)) > room:
             turns = [n for n, message in enumerate(kept) if message["role"] == "user"]
             if len(turns) < 2:
@@ -77,7 +94,10 @@ class LanguageModel:
             del kept[turns[0] : turns[1]]
         if len(kept) < len(messages):
             log(f"The oldest {len(messages) - len(kept)} messages no longer fit the context, and are left out.", "dim")
-        return self.stream(ids, **options | {"stop": read_options(options).stop_strings + turn_starts(tokenizer)})
+        chosen = dataclasses.replace(chosen, stop=chosen.stop_strings + turn_starts(tokenizer))
+        return self._stream(
+            ids, chosen, self._chat_memory if chosen.cache and chosen.draft in (None, "lookup") else None
+        )
 
     def logits(self, tokens: Sequence[Sequence[int]] | np.ndarray) -> np.ndarray:
         """Float32 [batch, time, vocabulary], for rows of ids of one length."""
@@ -86,7 +106,7 @@ class LanguageModel:
         ids_BT = np.array([self.source.prompt_ids(row) for row in tokens], np.int32)
         B, T = ids_BT.shape
         padded_BT = np.pad(ids_BT, [(0, -B % row_shards(self.mesh)), (0, bucket(T, self.model.config.context) - T)])
-        return fetch(_logits(self.model, self._replica, self.weights, padded_BT))[:B, :T]
+        return fetch(_logits(self.model, self._replica.abstract_mesh, self.weights, padded_BT))[:B, :T]
 
     def score(self, pairs: Iterable[tuple[str, str]]) -> list[float]:
         """The log-probability of each continuation after its context, for (context, continuation) pairs."""
@@ -103,7 +123,7 @@ class LanguageModel:
     def explain(self, prompt: str) -> Explanation:
         """Every step of the forward pass, with its values. `.by_layer("attention")` gives the maps."""
         check_size(self.model.config, len(ids := self.source.prompt_ids(prompt)))
-        return follow(self.model, self.weights, self._replica, self.tokenizer, prompt, ids)
+        return follow(self.model, self.weights, self._replica.abstract_mesh, self.tokenizer, prompt, ids)
 
     @functools.cached_property
     def scorer(self) -> Scorer:
@@ -112,16 +132,40 @@ class LanguageModel:
         return Scorer(self.model, jax.device_put(self.weights, everywhere), self.mesh)
 
     @property
-    def _replica(self) -> jax.sharding.AbstractMesh:
-        return jax.tree.leaves(self.weights)[0].sharding.mesh.abstract_mesh
+    def _replica(self) -> jax.sharding.Mesh:
+        return jax.tree.leaves(self.weights)[0].sharding.mesh
 
-    def _start(self, prompts: Sequence[Prompt], options: Options) -> tuple[list[Continuation], Iterator[None]]:
-        ids = [self.source.prompt_ids(prompt) for prompt in prompts]
-        # Where a word's last token holds the space after it, the prompt's text lacks one that the model has read.
-        gaps = [self.tokenizer.ends_words and isinstance(p, str) and bool(p[-1:].strip()) for p in prompts]
-        rows = [Continuation(self.tokenizer, options.max_new_tokens, options.stop_strings, " " * gap) for gap in gaps]
-        decoder = Decoder(self.model, self._replica, self.tokenizer.size, options.cache)
-        return rows, fill(rows, ids, decoder, self.weights, options, self.source.window)
+    def _stream(self, prompt: Prompt, options: Options, memory: Memory | None) -> Iterator[str]:
+        (text,), writer = self._start([prompt], options)
+        return filter(None, (text.written.take() for _ in writer.fill([text], 1, memory)))
+
+    def _start(self, prompts: Sequence[Prompt], options: Options) -> tuple[list[Text], Writer]:
+        ids, window, texts = [self.source.prompt_ids(prompt) for prompt in prompts], self.source.window, []
+        for prompt, row, stream in zip(prompts, ids, streams(ids, int(options.seed)), strict=True):
+            # Where a word's last token holds the space after it, the prompt's text lacks one that the model has read.
+            gap = self.tokenizer.ends_words and isinstance(prompt, str) and bool(prompt[-1:].strip())
+            written = Continuation(self.tokenizer, options.max_new_tokens, options.stop_strings, " " * gap)
+            texts.append(Text(row, stream, window if len(row) <= window else self.model.config.context, written))
+        draft, drafter = None, self._drafter(options.draft)
+        if options.draft is not None:
+            draft = make_draft(options.draft, drafter.model, options.draft_tokens)
+        decoder = Decoder(self.model, self._replica.abstract_mesh, self.tokenizer.size, options.cache, draft)
+        weights = (self.weights, None if options.draft in (None, "lookup") else drafter.weights)
+        return texts, Writer(decoder, weights, self._replica, options)
+
+    def _drafter(self, draft: Any) -> "LanguageModel":
+        """A draft that is given by name is loaded as this model was, once."""
+        if draft in (None, "lookup", "mtp"):
+            check_draft(self.source, draft)
+            return self
+        if isinstance(draft, LanguageModel):
+            check_draft(self.source, draft.source)
+            return draft
+        if (name := os.fspath(draft)) not in self._drafts:
+            check_draft(self.source, source := open_model(name))
+            dtype, mesh = self.model.kernels.dtype, Mesh(**self.mesh.shape)
+            self._drafts[name] = load(source, dtype=dtype, quantize=self.quantize, mesh=mesh)
+        return self._drafts[name]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -136,17 +180,21 @@ def load(
     *,
     checkpoint: str | int = "latest",
     dtype: str | None = None,
+    quantize: str | None = None,
     mesh: Mesh | None = None,
 ) -> LanguageModel:
     """Opens a run folder, a Hugging Face folder or a hub name.
 
-    `checkpoint` is "latest", "best" or a step, and `dtype` is "float32" or "bfloat16". With no `mesh`, the weights
-    are spread over the fewest devices that hold them.
+    `checkpoint` is "latest", "best" or a step, and `dtype` is "float32" or "bfloat16". `quantize` may be "int8".
+    With no `mesh`, the weights are spread over the fewest devices that hold them.
     """
     chosen = named_dtype(dtype)
+    if quantize not in (None, "int8"):
+        raise UserError(f"quantize cannot be {quantize!r}. Give int8, or leave it out.")
     source = model if isinstance(model, Source) else open_model(os.fspath(model), checkpoint)
     keep_compiled_programs()
-    return LanguageModel(source, *load_weights(source, chosen, mesh))
+    network, weights, specs, layout, whole = load_weights(source, chosen, mesh)
+    return LanguageModel(source, network, for_serving(weights, specs, layout, int8=bool(quantize)), whole, quantize)
 
 
 def export(

@@ -22,7 +22,7 @@ def log(message: str, style: str | None = None) -> None:
 
 
 @contextlib.contextmanager
-def counting(label: str, total: float) -> Iterator[Callable[[float], None]]:
+def counting(label: str, total: float, *, shown: bool = True) -> Iterator[Callable[[float], None]]:
     """Gives a function that moves a progress bar on. When piped, a line is logged every half minute instead."""
     from rich.progress import Progress
 
@@ -32,11 +32,11 @@ def counting(label: str, total: float) -> Iterator[Callable[[float], None]]:
     def advance(amount: float) -> None:
         nonlocal logged
         bar.advance(task, amount)
-        if not console.is_interactive and time.monotonic() > logged + 30:
+        if shown and not console.is_interactive and time.monotonic() > logged + 30:
             log(f"{label}: {bar.tasks[0].percentage:.0f}%")
             logged = time.monotonic()
 
-    with bar if console.is_interactive else contextlib.nullcontext():
+    with bar if shown and console.is_interactive else contextlib.nullcontext():
         yield advance
 
 

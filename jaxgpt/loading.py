@@ -13,7 +13,6 @@ import numpy as np
 from jaxgpt import hosts
 from jaxgpt.config import Config, Mesh, Model, Ngram
 from jaxgpt.config.tuning import continued
-from jaxgpt.data.corpus import tokenizer_of
 from jaxgpt.errors import UserError, divisors, suggest
 from jaxgpt.hardware import memory_bytes
 from jaxgpt.hf.configs import read_config
@@ -125,6 +124,8 @@ def described(config: Config, tokens: int = 1) -> Model:
     """The model that a run would make, with no training. A counted one is as large as `tokens` could make it."""
     if config.init_from:
         return continued(open_model(config.init_from, config.init_checkpoint).config, config.model, config.init_from)
+    from jaxgpt.data.corpus import tokenizer_of  # slow to import, and loading a model does not need it
+
     name = config.data.tokenizer
     vocab = config.model.vocab or KNOWN_SIZES.get(name) or bpe_size(name) or tokenizer_of(config.data).size
     model = dataclasses.replace(config.model, vocab=vocab).resolved()
@@ -138,8 +139,10 @@ def named_dtype(name: Any) -> Any:
     return DTYPES.get(name or "")
 
 
-def load_weights(source: Source, dtype: Any, mesh: Mesh | None) -> tuple[Network, Tree, jax.sharding.Mesh]:
-    """The model, its weights on one replica of the mesh, and the whole mesh."""
+def load_weights(
+    source: Source, dtype: Any, mesh: Mesh | None
+) -> tuple[Network, Tree, Tree, Layout, jax.sharding.Mesh]:
+    """The model; its weights, their Specs and their layout on one replica of the mesh; and the whole mesh."""
     model = network(source.config, choose_kernels(source.config, jax.devices()[0], dtype))
     # Decoding is bound by reading the matrices, so they are cast once here and not at every token.
     specs = for_products(Outline(model).whole_specs, model.kernels.dtype)
@@ -153,7 +156,7 @@ def load_weights(source: Source, dtype: Any, mesh: Mesh | None) -> tuple[Network
         return layout
 
     mesh = mesh or _smallest_mesh(source.name, specs, replica_of)
-    return model, source.read(specs, replica_of(mesh)), make_mesh(mesh, jax.devices())
+    return model, source.read(specs, replica_of(mesh)), specs, replica_of(mesh), make_mesh(mesh, jax.devices())
 
 
 def _smallest_mesh(name: str, specs: Tree, replica_of: Callable[[Mesh], Layout]) -> Mesh:

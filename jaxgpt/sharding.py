@@ -121,6 +121,7 @@ class Spec:
     role: str = "vector"
     dtype: Any = jnp.float32
     used: float = 1.0  # the share of it that one token meets
+    reads_stream: bool = False  # decoding joins a layer's matrices of this kind
 
     def stacked(self, count: int) -> "Spec":
         return dataclasses.replace(self, shape=(count, *self.shape), axes=(None, *self.axes))

@@ -9,7 +9,7 @@ cd "$root"
 export PATH=$venv/bin:$PATH
 ruff check .
 ruff format --check .
-shellcheck --external-sources launch/*.sh .ci/run
+shellcheck --external-sources launch/*.sh benchmarks/*.sh .ci/run
 mypy
 lint-imports --no-cache | tail -n 20
 pytest --numprocesses=2 --dist=loadfile "$@"

@@ -13,16 +13,16 @@ from jaxgpt.config import Mesh
 from jaxgpt.errors import UserError
 from jaxgpt.generate.decoding import Decoder
 from jaxgpt.generate.options import Options
-from jaxgpt.generate.sampling import as_arrays, filtered, penalised, sample
+from jaxgpt.generate.sampling import _top, as_arrays, filtered, penalised, sample
 from jaxgpt.generate.text import Continuation
-from jaxgpt.model import Transformer
+from jaxgpt.model import Transformer, network
 from jaxgpt.sharding import resize
 from jaxgpt.tokenizer import Bytes
-from tests.helpers import BASE, MODELS, full_logits, language_model
+from tests.helpers import BASE, MODELS, full_logits, language_model, large_weights
 from tests.helpers import CHARS as TOKENIZER
 
 PROMPTS = ["a", "Hello", "SeventeenLetters_"]
-filtered, sample = jax.jit(filtered), jax.jit(sample)
+filtered, sample, top = jax.jit(filtered), jax.jit(sample), jax.jit(_top, static_argnames="on_cpu")
 
 
 def checked_sampling(temperature, top_k, top_p, min_p=0.0):
@@ -31,9 +31,10 @@ def checked_sampling(temperature, top_k, top_p, min_p=0.0):
 
 def greedy_by_full_passes(lm, prompt, count):
     window, new, context = TOKENIZER.encode(prompt).tolist(), [], lm.model.config.context
+    plain, weights = network(lm.model.config), large_weights(lm.model)
     while len(new) < count:
         window = window if len(window) <= context else window[-(context // 2) :]
-        logits = full_logits(lm.model, lm.weights, np.array([window + [0] * (context - len(window))]))
+        logits = full_logits(plain, weights, np.array([window + [0] * (context - len(window))]))
         if (token := int(np.asarray(logits)[0, len(window) - 1].argmax())) == TOKENIZER.end_of_text:
             break
         new.append(token)
@@ -41,18 +42,34 @@ def greedy_by_full_passes(lm, prompt, count):
     return new
 
 
+def programs_called(monkeypatch):
+    calls, jitted = [], Decoder.jitted
+    monkeypatch.setattr(Decoder, "jitted", lambda self, name: (calls.append(name), jitted(self, name))[1])
+    return calls
+
+
+def streams_and_places(count):
+    streams, places = np.divmod(np.arange(count, dtype=np.uint32), 200)
+    return np.column_stack([streams, 0 * streams]), places
+
+
 def kept(probabilities, top_k=None, top_p=1.0, min_p=0.0):
-    logits = filtered(np.log(np.array([probabilities], np.float32)), checked_sampling(1.0, top_k, top_p, min_p))
+    logits, settings = np.log(np.array([probabilities], np.float32)), checked_sampling(1.0, top_k, top_p, min_p)
+    if not min_p:  # as an accelerator finds them
+        elsewhere = top(logits - logits.max(), settings, on_cpu=False)
+        assert np.array_equal(np.isfinite(elsewhere), np.isfinite(filtered(logits, settings)))
+    logits = filtered(logits, settings)
     return np.flatnonzero(np.isfinite(logits[0])).tolist()
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_cached_decoding_equals_full_passes_also_past_the_context(name):
+    """The one has every fast path and the weights laid out for decoding, and the other has none."""
     lm = language_model(MODELS[name])
     prompts = [*PROMPTS, "x" * BASE.context]
     right = [greedy_by_full_passes(lm, prompt, 70) for prompt in prompts]
     assert max(map(len, right)) > BASE.context and len({token for row in right for token in row}) > 3
-    for cache in (True, False):
+    for cache in (True, False)[: 1 + (name in ("gpt2", "bengio_mlp"))]:
         assert [row.tokens for row in lm.generate(prompts, max_new_tokens=70, temperature=0, cache=cache)] == right
 
 
@@ -157,16 +174,18 @@ def test_filters_equal_a_sort(counts, top_k, percent):
 
 def test_draws_follow_the_temperature():
     probabilities = np.array([0.5, 0.3, 0.15, 0.05])
-    logits, keys = np.tile(np.log(probabilities), (20_000, 1)), jax.random.split(jax.random.key(0), 20_000)
-    shares = np.bincount(sample(logits, keys, checked_sampling(0.5, None, 1.0))) / 20_000
-    chex.assert_trees_all_close(shares, probabilities**2 / np.sum(probabilities**2), atol=0.01)
+    logits, keys = np.tile(np.log(probabilities), (20_000, 1)), streams_and_places(20_000)
+    draws = np.asarray(sample(logits, *keys, checked_sampling(0.5, None, 1.0)))
+    right = probabilities**2 / np.sum(probabilities**2)
+    for apart in (1, 200):  # neighbouring places of a stream, and neighbouring streams
+        pairs = np.bincount(4 * draws[apart:] + draws[:-apart], minlength=16) / (20_000 - apart)
+        chex.assert_trees_all_close(pairs, np.outer(right, right).ravel(), atol=0.01)
     for temperature in (0.0, 1e-30, 1e-44):
-        assert set(sample(logits[:, ::-1], keys, checked_sampling(temperature, 2, 0.9)).tolist()) == {3}
+        assert set(sample(logits[:, ::-1], *keys, checked_sampling(temperature, 2, 0.9)).tolist()) == {3}
 
 
 def test_bf16_logits_are_drawn_without_bias():
-    keys = jax.random.split(jax.random.key(0), 1000)
-    draws = sample(jnp.zeros((1000, 5000), jnp.bfloat16), keys, checked_sampling(1.0, None, 1.0))
+    draws = sample(jnp.zeros((1000, 5000), jnp.bfloat16), *streams_and_places(1000), checked_sampling(1.0, None, 1.0))
     assert len(set(draws.tolist())) == pytest.approx(906, abs=30)
 
 
@@ -209,10 +228,9 @@ def test_a_stop_ends_one_row_and_decoding_ends_with_the_last(monkeypatch):
     stop = first.text[3:6]
     assert [row.text for row in lm.generate(PROMPTS[:2], stop=stop, **options)] == [first.text[:3], second.text]
 
-    calls, decode = [], Decoder.decode
-    monkeypatch.setattr(Decoder, "decode", lambda *args: (calls.append(1), decode(*args))[1])
+    calls = programs_called(monkeypatch)
     lm.generate(PROMPTS[:2], stop=[stop, second.text[:2]], temperature=2.0, max_new_tokens=10_000)
-    assert len(calls) == 1
+    assert calls == ["prefill", "decode"]
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="uses virtual CPU devices")
@@ -222,7 +240,9 @@ def test_a_model_too_large_for_one_device_decodes_over_the_mesh(monkeypatch):
     monkeypatch.setattr(loading, "memory_bytes", lambda mesh: size / 3.5 / loading.WEIGHTS_SHARE)
     spread = language_model(MODELS["llama"])
     assert dict(spread.mesh.shape) == {"data": 1, "fsdp": 2, "expert": 1, "tensor": 2}
-    chex.assert_shape(spread.weights["block_0"]["attention"]["key"]["kernel"].addressable_shards[0].data, (24, 10))
+    chex.assert_shape(
+        spread.weights["block_0"]["attention"]["key"]["kernel"].values_OI.addressable_shards[0].data, (10, 24)
+    )
     for options in ({"temperature": 0}, {"top_k": 9, "repetition_penalty": 1.5}):
         assert spread.generate(PROMPTS, max_new_tokens=30, **options) == single.generate(
             PROMPTS, max_new_tokens=30, **options

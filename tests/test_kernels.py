@@ -16,7 +16,7 @@ H100 = SimpleNamespace(platform="gpu", compute_capability="9.0", device_kind="NV
 needs_gpu = pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a GPU")
 
 
-def normal(*shape, seed, dtype=jnp.float32):
+def normal(*shape, seed=0, dtype=jnp.float32):
     return jnp.asarray(np.random.default_rng(seed).normal(size=shape), dtype)
 
 

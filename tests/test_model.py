@@ -113,7 +113,7 @@ def test_flaxs_own_init_makes_the_declared_weights():
 
 
 def test_dropout_masks_differ_by_row_and_by_place():
-    context = Context(None, None, jax.random.split(jax.random.key(0), 2))
+    context = Context(None, None, None, jax.random.split(jax.random.key(0), 2))
     masks = np.concatenate([dropout(jnp.ones((2, 4000)), 0.25, context, place) for place in ("block_0", "block_1")])
     assert len({mask.tobytes() for mask in masks}) == 4
     assert masks.mean() == pytest.approx(1, abs=0.02) and (masks == 0).mean() == pytest.approx(0.25, abs=0.02)
@@ -146,6 +146,6 @@ def test_sinusoids_and_averages_are_as_defined():
     assert waves[0, 0].tolist() == pytest.approx(2 + np.array([np.sin(3), np.cos(3), np.sin(0.03), np.cos(0.03)]))
     average = layer(config.Average(), dataclasses.replace(BASE, width=1, bias=False), Kernels(), name=None)
     weights = {name: {"kernel": jnp.ones((1, 1))} for name in ("value", "out")}
-    context = Context(np.arange(3)[None], None, None)
+    context = Context(None, np.arange(3)[None], None, None)
     means, _ = average.apply({"params": weights}, jnp.array([[[1.0], [3], [8]]]), context, None)
     assert means.ravel().tolist() == pytest.approx([1, 2, 4])

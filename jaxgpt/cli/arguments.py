@@ -33,6 +33,7 @@ def help_text(usage: str, values: flags.FlagValues) -> str:
     for flag in sorted((values[name] for name in values), key=lambda flag: flag.name == "json"):
         name = f"--no{flag.name}" if flag.default is True else f"--{flag.name}"
         text = flag.help.partition(";\n")[0]  # absl adds a line of its own for a flag that may repeat
+        text = text.partition(">: ")[2] or text  # and it puts the choices first
         default = "" if flag.default is None or flag.boolean else f" Default: {flag.default}."
         lines.append(textwrap.fill(text + default, 80, initial_indent=f"  {name:<23}", subsequent_indent=" " * 25))
     return "\n".join(lines)

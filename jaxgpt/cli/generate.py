@@ -2,19 +2,22 @@
 
 jaxgpt generate runs/tiny --prompt="def " --max_new_tokens=300
 jaxgpt generate openai-community/gpt2 --prompt=Once --prompt="In 1850"
+jaxgpt generate MODEL --prompts=questions.txt --quantize=int8 --json
 """
 
-import dataclasses
 import time
 
 from absl import flags
 
 from jaxgpt.cli import cluster, models
 from jaxgpt.cli.arguments import new_flags, parse, show, write
-from jaxgpt.console import console, log
+from jaxgpt.console import log
+from jaxgpt.errors import UserError
 
 FLAGS = new_flags()
 flags.DEFINE_multi_string("prompt", None, "Text to continue; repeat it for a batch. Default: a new document.", FLAGS)
+flags.DEFINE_string("prompts", None, "A file with a prompt on each line, or in each record's `prompt`.", FLAGS)
+flags.DEFINE_string("encoding", "utf-8", "Of that file.", FLAGS)
 models.define_generation_flags(FLAGS)
 models.define_model_flags(FLAGS)
 cluster.define_flags(FLAGS)
@@ -22,11 +25,16 @@ cluster.define_flags(FLAGS)
 
 def main(arguments: list[str]) -> int:
     name = models.one_model(parse(FLAGS, arguments), 'jaxgpt generate runs/tiny --prompt="Once upon"')
-    prompts, options = FLAGS.prompt or [""], models.generation_options(FLAGS)
+    options = models.generation_options(FLAGS)
+    located = [(prompt, "") for prompt in FLAGS.prompt or []] + (_read(FLAGS.prompts) if FLAGS.prompts else [])
+    prompts = [prompt for prompt, _ in located] or [""]
     cluster.join(FLAGS)
     source = models.open_source(name, FLAGS)
-    for prompt in prompts:
-        source.prompt_ids(prompt)
+    for prompt, where in located:
+        try:
+            source.prompt_ids(prompt)
+        except UserError as error:
+            raise UserError(f"{where}: {error}" if where else str(error)) from None
     lm = models.load_source(source, FLAGS)
 
     began = time.perf_counter()
@@ -36,9 +44,28 @@ def main(arguments: list[str]) -> int:
             write(piece)
         write("\n")
     else:
-        with console.status("Writing"):
-            completions = lm.generate(prompts, **options)
+        completions = lm.generate(prompts, **options)
         texts = [prompt + completion.text for prompt, completion in zip(prompts, completions, strict=True)]
-        show(FLAGS, [dataclasses.asdict(completion) for completion in completions], "\n\n-----\n\n".join(texts))
+        show(
+            FLAGS,
+            [{k: v for k, v in vars(completion).items() if v is not None} for completion in completions],
+            "\n\n-----\n\n".join(texts),
+        )
     log(f"Written in {time.perf_counter() - began:.1f} s, with any compiling", "dim")
     return 0
+
+
+def _read(source: str) -> list[tuple[str, str]]:
+    """Each prompt, and where it stands. A blank line is no prompt."""
+    from jaxgpt.data.readers import RECORDS, Reader, suffix
+    from jaxgpt.data.sources import locate, text_files
+
+    reader, found = Reader(FLAGS.encoding), []
+    for file in text_files(locate(source), source):
+        if suffix(file) in RECORDS:
+            found += [(record.text("prompt"), record.where) for record in reader.records(file, ["prompt"])]
+        else:
+            found += [(line.removesuffix("\n"), f"{file}, line {n}") for n, line in reader.lines(file) if line.strip()]
+    if not found:
+        raise UserError(f"{source} holds no prompts. Write one on each line.")
+    return found

@@ -29,12 +29,14 @@ def define_source_flags(values: flags.FlagValues) -> None:
 def define_model_flags(values: flags.FlagValues) -> None:
     define_source_flags(values)
     flags.DEFINE_string("dtype", None, "float32 or bfloat16. Default: float32 on CPU, else bfloat16.", values)
+    flags.DEFINE_enum("quantize", None, ["int8"], "Round the matrices to 8 bits, which decodes faster.", values)
     for axis, job in _AXES.items():
         flags.DEFINE_integer(f"mesh.{axis}", None, f"Devices that {job}.", lower_bound=1, flag_values=values)
 
 
 def define_generation_flags(values: flags.FlagValues) -> None:
-    kinds: dict[str, Any] = {"stop": flags.DEFINE_multi_string, "top_k": flags.DEFINE_integer}
+    kinds: dict[str, Any] = {"stop": flags.DEFINE_multi_string, "draft": flags.DEFINE_string}
+    kinds |= dict.fromkeys(("top_k", "draft_tokens"), flags.DEFINE_integer)
     by_type: dict[type, Any] = {int: flags.DEFINE_integer, float: flags.DEFINE_float, bool: flags.DEFINE_bool}
     for field in dataclasses.fields(Options):
         define = kinds.get(field.name) or by_type[type(field.default)]
@@ -54,12 +56,16 @@ def one_model(words: list[str], example: str) -> str:
 
 def open_source(name: str, values: flags.FlagValues) -> "Source":
     from jaxgpt.config import load_experiment
+    from jaxgpt.generate.choices import check_draft
     from jaxgpt.loading import named_dtype, open_model
 
     named_dtype(values.dtype)
     if values.experiment:
         load_experiment(values.experiment)
-    return open_model(name, values.checkpoint)
+    source = open_model(name, values.checkpoint)
+    if "draft" in values and (draft := values.draft):
+        check_draft(source, draft if draft in ("lookup", "mtp") else open_model(draft))
+    return source
 
 
 def load_source(source: "Source", values: flags.FlagValues) -> "LanguageModel":
@@ -67,7 +73,7 @@ def load_source(source: "Source", values: flags.FlagValues) -> "LanguageModel":
     from jaxgpt.config import Mesh
 
     sizes: dict[str, Any] = {axis: size for axis in _AXES if (size := values[f"mesh.{axis}"].value)}
-    lm = load(source, dtype=values.dtype, mesh=Mesh(**sizes) if sizes else None)
+    lm = load(source, dtype=values.dtype, quantize=values.quantize, mesh=Mesh(**sizes) if sizes else None)
     if source.step is not None:
         log(f"Using the checkpoint of step {source.step}", "dim")
     return lm

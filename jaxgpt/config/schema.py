@@ -87,7 +87,7 @@ class Muon(Optimizer, kind="muon"):
     weight_decay: NonNegativeFloat = 0.0  # on matrices
     beta1: BelowOne = 0.8
     beta2: BelowOne = 0.95
-    table_scale: PositiveFloat = 0.2  # for the head, routers, and tables whose values are small
+    table_scale: PositiveFloat = 0.4  # for the head, routers, and tables whose values are small
     lookup_scale: PositiveFloat = 8.0  # for tables whose values are near 1
 
 

@@ -106,14 +106,14 @@ class Reader:
         for n, (_, block) in enumerate(self._read(path, lambda file: file.read(BLOCK))):
             yield block if n else block.removeprefix("\ufeff")
 
-    def _lines(self, path: Path) -> Iterator[tuple[int, str]]:
+    def lines(self, path: Path) -> Iterator[tuple[int, str]]:
         for number, line in self._read(path, lambda file: file.readline(RECORD_LIMIT + 1)):
             if len(line) > RECORD_LIMIT:
                 _too_long(f"{path}, line {number}")
-            yield number, line
+            yield number, line if number > 1 else line.removeprefix("\ufeff")
 
     def _json_lines(self, path: Path) -> Iterator[Record]:
-        for number, line in self._lines(path):
+        for number, line in self.lines(path):
             where, line = (
                 f"{path}, line {number}",
                 line.removeprefix("\ufeff"),
@@ -157,10 +157,7 @@ class Reader:
 
     def _table(self, path: Path, only: Sequence[str]) -> Iterator[Record]:
         """The first line that is not blank names the columns, and shows what parts them."""
-        lines: Iterator[str] = (
-            line if number > 1 else line.removeprefix("\ufeff") for number, line in self._lines(path)
-        )
-        lines, ahead = itertools.tee(lines)
+        lines, ahead = itertools.tee(line for _, line in self.lines(path))
         header = next((line for line in ahead if line.strip(",; \t\n")), "")
         del ahead  # or every line would be kept for it
         # A header with no separator is one column, in which a comma is text.

@@ -1,72 +1,101 @@
-"""Decoding on the device: one prefill, then a `lax.scan` that carries the KV cache."""
+"""Decoding on the device: one prefill, then a `lax.scan` that carries the KV cache.
+
+A pass reads each row's last token and any guesses after it, and draws the token that follows each. A guess is kept
+only if it is the very token drawn. So a draft changes how many tokens a pass gives, and never which.
+"""
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxgpt.generate.sampling import Sampling, penalised, sample
+from jaxgpt.generate.drafts import Draft
+from jaxgpt.generate.rows import Chooser, Rows
+from jaxgpt.generate.sampling import Sampling
 from jaxgpt.model import Network
 from jaxgpt.sharding import Tree, resize
 
-CHUNK = 8  # tokens between two looks by the host
+CHUNK = 8  # passes between two looks by the host
+DRAFTED_CHUNK = 2
 
 
-class Rows(NamedTuple):
-    """What the scan carries."""
-
-    tokens_BS: jax.Array  # each row's text so far, padded on the right
-    lengths_B: jax.Array
-    hidden_BD: jax.Array  # of each row's last token
-    cache: Tree | None
-    streams_B2: jax.Array  # each row's random key
-    drawn_B: jax.Array  # how many tokens each row has drawn from it
+def right_guesses(guesses_BK: jax.Array, drawn_BK: jax.Array) -> jax.Array:
+    """How many of each row's are kept."""
+    return jnp.cumprod(guesses_BK == drawn_BK, axis=1).sum(axis=1)
 
 
 @dataclasses.dataclass(frozen=True)
 class Decoder:
+    """Its functions are pure. Their `weights` are a pair: the model's and the draft's."""
+
     model: Network
     mesh: jax.sharding.AbstractMesh
     vocab: int  # ids from here on are never drawn
     use_cache: bool = True
+    draft: Draft | None = None
 
-    def read(self, weights: Tree, tokens_BT: jax.Array, lengths_B: jax.Array) -> tuple[jax.Array, Tree | None]:
-        """The full pass: each row's last hidden state, and its cache. No real token sees the padding on its right."""
-        hidden_BTD, cache, _ = self.model.apply({"params": weights}, tokens_BT)
-        hidden_BD = jnp.take_along_axis(hidden_BTD, lengths_B[:, None, None] - 1, axis=1, mode="clip")[:, 0]
-        return hidden_BD, cache if self.use_cache else None
+    @property
+    def passes(self) -> int:
+        return DRAFTED_CHUNK if self.draft else CHUNK
 
-    @functools.partial(jax.jit, static_argnames=("self", "slots"))
-    def prefill(
-        self, weights: Tree, tokens_BT: jax.Array, lengths_B: jax.Array, streams_B2: jax.Array, drawn_B: jax.Array,
-        slots: int,
-    ) -> Rows:  # fmt: skip
-        with jax.sharding.use_abstract_mesh(self.mesh):
-            hidden_BD, cache = self.read(weights, tokens_BT, lengths_B)
-        cache = jax.tree.map(lambda entries: resize(entries, (*entries.shape[:-2], slots, entries.shape[-1])), cache)
-        return Rows(resize(tokens_BT, (len(tokens_BT), slots)), lengths_B, hidden_BD, cache, streams_B2, drawn_B)
+    @property
+    def guesses(self) -> int:
+        return self.draft.count if self.draft else 0
 
-    @functools.partial(jax.jit, static_argnames="self", donate_argnames="rows")
-    def decode(self, weights: Tree, rows: Rows, sampling: Sampling) -> tuple[Rows, jax.Array]:
-        """CHUNK more tokens for each row, as [B, CHUNK]. Those that follow a token with no slot mean nothing."""
+    def prefill(self, weights: Tree, rows: Rows, length: int) -> Rows:
+        """Caches the first `length` places. No real token sees the padding on its right."""
+        if not self.use_cache:
+            return rows
+        hidden_BTD, cache, _ = self.model.apply({"params": weights[0]}, tokens_BT := rows.tokens_BS[:, :length])
+        draft_cache = self.draft.prefill(weights[1], tokens_BT, hidden_BTD) if self.draft else None
+        return self.resized(rows._replace(cache=cache, draft_cache=draft_cache), rows.tokens_BS.shape[1] - 1)
 
-        def one_token(rows: Rows, _: None) -> tuple[Rows, jax.Array]:
-            logits_BV = self.model.apply({"params": weights}, rows.hidden_BD, method="logits")[:, : self.vocab]
-            logits_BV = penalised(logits_BV, rows.tokens_BS, rows.lengths_B, sampling.repetition_penalty)
-            streams_B = jax.random.wrap_key_data(rows.streams_B2, impl="threefry2x32")
-            new_B = sample(logits_BV, jax.vmap(jax.random.fold_in)(streams_B, rows.drawn_B), sampling)
-            tokens_BS = rows.tokens_BS.at[jnp.arange(len(new_B)), rows.lengths_B].set(new_B, mode="drop")
+    def extend(self, weights: Tree, rows: Rows, start: jax.Array, length: int) -> Rows:
+        """Caches `length` more places from `start` on, where those before it are cached already."""
+        places_BT = jnp.broadcast_to(start + jnp.arange(length), (len(rows.tokens_BS), length))
+        return rows._replace(
+            cache=self.model.apply({"params": weights[0]}, rows.at(places_BT), places_BT, None, rows.cache)[1]
+        )
+
+    def resized(self, rows: Rows, length: int) -> Rows:
+        """Attention reads every slot, so a cache grows with its text."""
+        caches = jax.tree.map(lambda x: resize(x, (*x.shape[:-2], length, x.shape[-1])), (rows.cache, rows.draft_cache))
+        tokens_BS = resize(rows.tokens_BS, (len(rows.tokens_BS), length + 1))
+        return rows._replace(tokens_BS=tokens_BS, cache=caches[0], draft_cache=caches[1])
+
+    def decode(self, weights: Tree, rows: Rows, sampling: Sampling) -> tuple[Rows, tuple[jax.Array, jax.Array]]:
+        """Also gives each pass's tokens, and how many of them count. Those after a token with no slot mean nothing."""
+        choose = Chooser(sampling, self.vocab)
+
+        def one_pass(rows: Rows, _: None) -> tuple[Rows, tuple[jax.Array, jax.Array]]:
+            rows = self.draft.guess(weights[1], rows, choose) if self.draft else rows
+            places_BT = rows.lengths_B[:, None] - 1 + jnp.arange(1 + self.guesses)
+            read_BT = rows.at(places_BT)
             if self.use_cache:
-                hidden_B1D, cache, _ = self.model.apply(
-                    {"params": weights}, new_B[:, None], rows.lengths_B[:, None], cache=rows.cache
-                )
-                hidden_BD = hidden_B1D[:, 0]
+                hidden_BTD, cache, _ = self.model.apply({"params": weights[0]}, read_BT, places_BT, None, rows.cache)
             else:
-                hidden_BD, cache = self.read(weights, tokens_BS, rows.lengths_B + 1)
-            return Rows(tokens_BS, rows.lengths_B + 1, hidden_BD, cache, rows.streams_B2, rows.drawn_B + 1), new_B
+                hidden_BSD, cache = self.model.apply({"params": weights[0]}, rows.tokens_BS[:, :-1])[0], None
+                hidden_BTD = jnp.take_along_axis(hidden_BSD, places_BT[..., None], axis=1, mode="clip")
+            drawn_BT = choose(self.model, weights[0], hidden_BTD, rows, places_BT + 1)
+            counts_B = 1 + right_guesses(read_BT[:, 1:], drawn_BT[:, :-1])
+            if self.draft:
+                rows = rows._replace(draft_cache=self.draft.noted(rows.draft_cache, hidden_BTD, places_BT))
+            rows = rows.with_tokens(places_BT + 1, drawn_BT)
+            return rows._replace(lengths_B=rows.lengths_B + counts_B, cache=cache), (drawn_BT, counts_B)
 
-        with jax.sharding.use_abstract_mesh(self.mesh):
-            rows, new_CB = jax.lax.scan(one_token, rows, length=CHUNK)
-        return rows, new_CB.T
+        return jax.lax.scan(one_pass, rows, length=self.passes)
+
+    @functools.cache  # noqa: B019  (equal decoders share their programs, and hold no arrays)
+    def jitted(self, name: str) -> Callable[..., Any]:
+        """One of the functions above, on the mesh. Those that leave the rows' sizes alone use up the rows."""
+
+        def on_mesh(*arguments: Any, **static: int) -> Any:
+            with jax.sharding.use_abstract_mesh(self.mesh):
+                return getattr(self, name)(*arguments, **static)
+
+        on_mesh.__name__, options = name, dict(self.model.kernels.compiler_options)
+        donated = (1,) if name in ("decode", "extend") else ()
+        return jax.jit(on_mesh, static_argnames="length", donate_argnums=donated, compiler_options=options)

@@ -14,9 +14,11 @@ class Continuation:
         self._given = 0
         self.text = start if most else ""
         self.tokens: list[int] = []
+        self.accepted = 0  # of a draft's guesses
         self.finish_reason: str | None = None if most else "length"
 
-    def add(self, token: int) -> None:
+    def add(self, token: int, guessed: bool = False) -> None:
+        self.accepted += guessed
         searched = len(self.text)
         if token in self._tokenizer.stop_ids:
             self.finish_reason, data = "stop", b""

@@ -28,14 +28,20 @@ def attend(
     show: Callable[[str, jax.Array], jax.Array] = lambda name, array: array,
 ) -> jax.Array:
     """Attention under any mask in which every query sees at least one key."""
-    scores_BKGTS = scale * product("BKGTH,BKSH->BKGTS", q_BKGTH, k_BKSH, jnp.float32)
+    scores_BKGTS = scale * _for_each_head("BKQH,BKSH->BKQS", q_BKGTH, k_BKSH)
     scores_BKGTS = show("masked scores", jnp.where(visible_BTS[:, None, None], scores_BKGTS, -jnp.inf))
     weights_BKGTS = jnp.exp(scores_BKGTS - jax.lax.stop_gradient(scores_BKGTS).max(axis=-1, keepdims=True))
     # The softmax's division waits for the output, which is far smaller than the weights.
     total_BKGT1 = weights_BKGTS.sum(axis=-1, keepdims=True)
     show("attention", weights_BKGTS / total_BKGT1)
-    out_BKGTH = product("BKGTS,BKSH->BKGTH", dropout(weights_BKGTS).astype(v_BKSH.dtype), v_BKSH, jnp.float32)
+    out_BKGTH = _for_each_head("BKQS,BKSH->BKQH", dropout(weights_BKGTS).astype(v_BKSH.dtype), v_BKSH)
     return (out_BKGTH / total_BKGT1).astype(v_BKSH.dtype)
+
+
+def _for_each_head(axes: str, x_BKGTx: jax.Array, y_BKSH: jax.Array) -> jax.Array:
+    """With all queries of a key head on one axis, Q. With two, XLA transposes the keys first: a whole cache."""
+    B, K, G, T, _ = x_BKGTx.shape
+    return product(axes, x_BKGTx.reshape(B, K, G * T, -1), y_BKSH, jnp.float32).reshape(B, K, G, T, -1)
 
 
 def causal_mask(places_BT: jax.Array, keys: int, window: int, segments_BS: jax.Array | None = None) -> jax.Array:

@@ -23,7 +23,7 @@ class Matrix(abc.ABC):
     def whole(self) -> jax.Array: ...
 
     @abc.abstractmethod
-    def after(self, x_NI: jax.Array) -> jax.Array:
+    def after(self, x_NI: jax.Array, result: Any = None) -> jax.Array:
         """The product of `x_NI` and this."""
 
 

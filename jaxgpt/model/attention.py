@@ -27,7 +27,12 @@ class Attention(Layer):
         if self.kernels.attention != "reference" and not cached and not rate:
             out_BKGTH = CAUSAL[self.kernels.attention](q_BKGTH, k_BKSH, v_BKSH, segments_BT, scale=scale, window=window)
         else:
-            visible_BTS = causal_mask(context.positions_BT if cached else jnp.arange(T)[None], S, window, segments_BT)
+            places_BT = context.positions_BT if cached else jnp.arange(T)[None]
+            if cached and window and 2 * (reach := window + T - 1) <= S:  # read only the window's slots
+                first_B, S = jnp.clip(places_BT[:, 0] - window + 1, 0, S - reach), reach
+                part = jax.vmap(functools.partial(jax.lax.dynamic_slice_in_dim, slice_size=reach, axis=1))
+                k_BKSH, v_BKSH, places_BT = part(k_BKSH, first_B), part(v_BKSH, first_B), places_BT - first_B[:, None]
+            visible_BTS = causal_mask(places_BT, S, window, segments_BT)
             drop = functools.partial(dropout, rate=rate, context=context, place="attention")
             out_BKGTH = attend(q_BKGTH, k_BKSH, v_BKSH, scale, visible_BTS, drop, self.show)
         return jnp.moveaxis(out_BKGTH, 3, 1).reshape(B, T, K * G, -1)

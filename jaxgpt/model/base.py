@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from jaxgpt.config import Transformer
 from jaxgpt.kernels import Kernels
-from jaxgpt.kernels.products import times
+from jaxgpt.kernels.products import Matrix, times
 from jaxgpt.model.weights import normal, stored_weight, weight
 from jaxgpt.sharding import Spec, Tree, shard
 
@@ -58,8 +58,9 @@ class Layer(Module):
 
     def project_in(self, name: str, x_BTD: jax.Array, size: int, axis: str | None, bias: bool) -> jax.Array:
         """From the residual stream to `size` values along the named axis."""
-        y = Linear(size, ("width", axis), self.config.init_std, bias, name=name)(x_BTD)
-        return shard(y, "rows", None, axis)
+        linear = Linear(size, ("width", axis), self.config.init_std, bias, reads_stream=True, name=name)
+        joined = self.get_variable("params", "joined")  # see `serving`
+        return shard(linear(x_BTD, joined and joined.part(name)), "rows", None, axis)
 
     def project_out(self, name: str, x: jax.Array, axis: str, bias: bool) -> jax.Array:
         """Back to the residual stream."""
@@ -82,10 +83,12 @@ class Linear(nn.Module):
     axes: tuple[str | None, str | None]
     std: float
     bias: bool
+    reads_stream: bool = False
 
     @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
-        kernel = stored_weight(self, "kernel", Spec((x.shape[-1], self.size), self.axes, normal(self.std), "matrix"))
+    def __call__(self, x: jax.Array, given: Matrix | None = None) -> jax.Array:
+        spec = Spec((x.shape[-1], self.size), self.axes, normal(self.std), "matrix", reads_stream=self.reads_stream)
+        kernel = given or stored_weight(self, "kernel", spec)
         y = times(x.reshape(-1, x.shape[-1]), kernel)  # XLA's CPU products are fastest on two axes
         if self.bias:
             y += weight(self, "bias", Spec((self.size,), self.axes[1:])).astype(x.dtype)
@@ -96,8 +99,16 @@ def write_slots(cache: Tree | None, new: Tree, positions_BT: jax.Array) -> Tree:
     """Puts each token's entry in the slot of its position. Slots are the last axis but one; past them is dropped."""
     if cache is None:
         return new
-    write_row = jax.vmap(lambda slots, entries, positions_T: slots.at[..., positions_T, :].set(entries, mode="drop"))
-    return jax.tree.map(lambda slots, entries: write_row(slots, entries, positions_BT), cache, new)
+
+    def write(slots: jax.Array, entries: jax.Array) -> jax.Array:
+        # Each head is written by itself. For one row XLA would otherwise make this a slice update, and copy the cache.
+        write_one = lambda old, at, new: old.at[at].set(new, mode="drop")  # noqa: E731
+        for _ in slots.shape[:-2]:
+            write_one = jax.vmap(write_one)
+        places = jnp.broadcast_to(jnp.expand_dims(positions_BT, range(1, slots.ndim - 2)), entries.shape[:-1])
+        return write_one(slots, places, entries)
+
+    return jax.tree.map(write, cache, new)
 
 
 def latest_tokens(count: int, context: Context, cache: Tree | None) -> tuple[jax.Array, Tree]:

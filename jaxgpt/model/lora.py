@@ -24,9 +24,9 @@ class Adapted(Matrix):
     def whole(self) -> jax.Array:
         return self.base + product("...IR,...RO->...IO", self.scale * self.a, self.b)
 
-    def after(self, x_NI: jax.Array) -> jax.Array:
+    def after(self, x_NI: jax.Array, result: Any = None) -> jax.Array:
         """No gradient of the whole matrix is then formed, which saves a third of the products."""
-        return times(x_NI, self.base) + times(self.scale * times(x_NI, self.a), self.b)
+        return (times(x_NI, self.base) + times(self.scale * times(x_NI, self.a), self.b)).astype(result or x_NI.dtype)
 
 
 def adapter_specs(specs: Tree, options: Lora) -> Tree:

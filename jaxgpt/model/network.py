@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxgpt.config import Model
 from jaxgpt.kernels import Kernels
 from jaxgpt.kernels.loss import LOSSES, capped, scores_by_blocks
-from jaxgpt.kernels.products import product
+from jaxgpt.kernels.matrices import Transposed
 from jaxgpt.model.base import Module
 from jaxgpt.sharding import Tree
 
@@ -25,8 +25,8 @@ class Network(Module):
     """`model(tokens_BT, positions_BT, segments_BT, cache)` returns hidden states, the cache, and side results by name.
 
     With no cache, a token sees those before it in its segment, and the cache returned holds these T tokens.
-    With one, a token's slot is its position, and it sees the slots up to its own. Positions
-    default to 0, 1, 2... in each segment.
+    With one, a token's slot is its position, and it sees the slots up to its own; a row's positions must
+    then follow each other. Positions default to 0, 1, 2... in each segment.
     """
 
     config: Any
@@ -70,7 +70,8 @@ class Headed(Network):
         return None
 
     def logits(self, hidden: jax.Array) -> jax.Array:
-        logits = product("...D,VD->...V", hidden, self.head_VD, jnp.float32)
+        head = self.get_variable("params", "int8_head") or Transposed(self.head_VD)
+        logits = head.after(hidden.reshape(-1, hidden.shape[-1]), jnp.float32).reshape(*hidden.shape[:-1], -1)
         return capped(logits[..., : self.config.vocab_size], self.logit_cap)
 
     def scores(self, hidden: jax.Array, targets: jax.Array) -> tuple[jax.Array, jax.Array]:

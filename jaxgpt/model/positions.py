@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgpt import config
+from jaxgpt.kernels.products import product
 from jaxgpt.model.base import Layer, layer
 from jaxgpt.model.weights import normal, weight
 from jaxgpt.sharding import Spec, look_up
@@ -52,7 +53,9 @@ class Rotary(Positions):
         frequencies = (plain * (kept + (1 - kept) / self.options.stretch)).astype(np.float32)
         angles = positions_BT[..., None, None].astype(jnp.float32) * frequencies
         gain = getattr(self.options, "gain", 1.0)
-        cos, sin = gain * jnp.cos(angles), gain * jnp.sin(angles)
+        # XLA would work these out again for every head of every layer. The result of a product, it keeps.
+        waves = jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], axis=-1)
+        cos, sin = jnp.split(product("...H,HG->...G", waves, gain * jnp.eye(waves.shape[-1])), 2, axis=-1)
         # Interleaved pairs come out split too. Queries and keys are reordered alike, so no score changes.
         first, second = (x_BTNH[..., ::2], x_BTNH[..., 1::2]) if self.options.interleaved else jnp.split(x_BTNH, 2, -1)
         return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x_BTNH.dtype)

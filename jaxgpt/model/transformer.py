@@ -82,7 +82,10 @@ class Transformer(Headed):
         unit = dataclasses.replace(table, init=normal(1.0), role="lookup")
         head = dataclasses.replace(table, init=normal(0.0)) if config.zero_outputs else table
         self.tokens_VD = weight(self, "tokens", unit if config.embedding_norm and not config.tied else table)
-        self.head_VD = self.tokens_VD if config.tied else weight(self, "head", head)
+        if int8_head := self.get_variable("params", "int8_head"):  # see `serving`
+            self.head_VD = int8_head.whole().T
+        else:
+            self.head_VD = self.tokens_VD if config.tied else weight(self, "head", head)
         self.mtp = [Lookahead(config.at_layer(config.layers - 1), self.kernels) for _ in range(config.mtp_heads)]
 
     @nn.compact

@@ -1,14 +1,12 @@
-"""Times decoding and scoring beside transformers, on the CPU in float32 or on one GPU in bf16.
+"""Times scoring beside transformers, on the CPU in float32 or on one GPU in bf16.
 
-    python benchmarks/inference.py --text=wikitext2_test.txt --cloze=lambada.jsonl
+    python benchmarks/scoring.py --text=wikitext2_test.txt --cloze=lambada.jsonl
 
-jaxgpt runs through `lm.generate` and `lm.evaluate`. The sides take turns, each in a process of its own.
+jaxgpt runs through `lm.evaluate`. The sides take turns, each in a process of its own.
 """
 
-import functools
 import itertools
 import json
-import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -16,31 +14,24 @@ from importlib.metadata import version
 from pathlib import Path
 
 from absl import app, flags
-from machine import accelerator, apart, processor, use_one_device
+from machine import accelerator, apart, hardware, report, use_one_device
 
 MODEL = flags.DEFINE_string("model", "openai-community/gpt2", "A Hugging Face folder or a hub name.")
-TEXT = flags.DEFINE_string("text", None, "A text file, for prompts and perplexity.", required=True)
+TEXT = flags.DEFINE_string("text", None, "A text file, for perplexity.", required=True)
 CLOZE = flags.DEFINE_string("cloze", None, "JSON Lines of passages, as in LAMBADA.")
-ROWS = flags.DEFINE_list("rows", "decode,perplexity,cloze", "Which work to time.")
 TIMINGS = flags.DEFINE_integer("timings", 2, "Timings in one turn, after one that warms up.")
 ROUNDS = flags.DEFINE_integer("rounds", 2, "Turns for each side.")
 
-PROMPT, LENGTH, SAMPLING = 128, 1024, {"temperature": 0.8, "top_k": 50}
+LENGTH = 1024
 
 # Each job does its work and returns how many tokens or examples that was, and a result that both sides should share.
-Jobs = dict[str, Callable[[], tuple[int, float | None]]]
+Jobs = dict[str, Callable[[], tuple[int, float]]]
 
 
 def jaxgpt_jobs(work: dict) -> Jobs:
     import jaxgpt
 
     lm = jaxgpt.load(work["model"])
-    ids = lm.tokenizer.encode(Path(work["text"]).read_text("utf-8")).tolist()
-
-    def decode(batch: int) -> tuple[int, None]:
-        prompts = [ids[n * PROMPT : (n + 1) * PROMPT] for n in range(batch)]
-        rows = lm.generate(prompts, max_new_tokens=work["new"], **SAMPLING)
-        return batch * max(len(row.tokens) for row in rows), None
 
     def perplexity() -> tuple[int, float]:
         result = lm.evaluate("perplexity", work["text"], length=LENGTH, limit=work["windows"])
@@ -50,7 +41,7 @@ def jaxgpt_jobs(work: dict) -> Jobs:
         result = lm.evaluate("cloze", work["cloze"], limit=work["examples"])
         return result["examples"], result["perplexity"]
 
-    return chosen(work, decode, perplexity, cloze)
+    return chosen(work, perplexity, cloze)
 
 
 def transformers_jobs(work: dict) -> Jobs:
@@ -65,12 +56,6 @@ def transformers_jobs(work: dict) -> Jobs:
     model = transformers.AutoModelForCausalLM.from_pretrained(work["model"], dtype=dtype).to(device)
     encode = transformers.AutoTokenizer.from_pretrained(work["model"]).encode
     ids = torch.tensor(encode(Path(work["text"]).read_text("utf-8"), add_special_tokens=False), device=device)
-
-    def decode(batch: int) -> tuple[int, None]:
-        prompts, new = ids[: batch * PROMPT].view(batch, PROMPT), work["new"]
-        lengths = {"min_new_tokens": new, "max_new_tokens": new, "pad_token_id": 0}
-        model.generate(prompts, attention_mask=torch.ones_like(prompts), do_sample=True, **lengths, **SAMPLING).cpu()
-        return batch * new, None
 
     def perplexity() -> tuple[int, float]:
         windows, nats = ids.unfold(0, LENGTH + 1, LENGTH)[: work["windows"]], 0
@@ -93,16 +78,14 @@ def transformers_jobs(work: dict) -> Jobs:
             nats += cross_entropy(logits.float(), rows[places[0], places[1]], reduction="sum")
         return len(texts), torch.exp(nats / len(texts)).item()
 
-    return chosen(work, decode, perplexity, cloze)
+    return chosen(work, perplexity, cloze)
 
 
-def chosen(work: dict, decode: Callable, perplexity: Callable, cloze: Callable) -> Jobs:
-    jobs = {f"decode, batch {batch} (tokens/s)": functools.partial(decode, batch) for batch in work["batches"]}
-    jobs |= {"perplexity (tokens/s)": perplexity} | ({"cloze (examples/s)": cloze} if work["cloze"] else {})
-    return {name: job for name, job in jobs.items() if name.startswith(tuple(work["rows"]))}
+def chosen(work: dict, perplexity: Callable, cloze: Callable) -> Jobs:
+    return {"perplexity (tokens/s)": perplexity} | ({"cloze (examples/s)": cloze} if work["cloze"] else {})
 
 
-def turn(make_jobs: Callable[[dict], Jobs], work: dict, timings: int) -> dict[str, tuple[list[float], float | None]]:
+def turn(make_jobs: Callable[[dict], Jobs], work: dict, timings: int) -> dict[str, tuple[list[float], float]]:
     results = {}
     for name, job in make_jobs(work).items():
         speeds = []
@@ -117,10 +100,8 @@ def turn(make_jobs: Callable[[dict], Jobs], work: dict, timings: int) -> dict[st
 def main(argv: list[str]) -> None:
     use_one_device()
     gpu = apart(accelerator)
-    work = {"model": MODEL.value, "text": TEXT.value, "cloze": CLOZE.value, "rows": ROWS.value, "gpu": bool(gpu)}
-    work |= {"new": 96, "batches": [1, 16], "windows": 6, "examples": 100}
-    if gpu:
-        work |= {"new": 512, "batches": [1, 64], "windows": 256, "examples": 2000}
+    work = {"model": MODEL.value, "text": TEXT.value, "cloze": CLOZE.value, "gpu": bool(gpu)}
+    work |= {"windows": 256, "examples": 2000} if gpu else {"windows": 6, "examples": 100}
 
     sides = {"jaxgpt": jaxgpt_jobs, "transformers": transformers_jobs}
     turns: dict[str, list[dict]] = {side: [] for side in sides}
@@ -128,16 +109,13 @@ def main(argv: list[str]) -> None:
         print(f"Timing {side}", file=sys.stderr)
         turns[side].append(apart(turn, sides[side], work, TIMINGS.value))
 
-    versions = ", ".join(f"{name} {version(name)}" for name in ("jax", "torch", "transformers"))
-    print(f"{MODEL.value} on {gpu or processor()}; {versions}")
+    print(f"{MODEL.value} on {hardware(gpu)}, transformers {version('transformers')}")
     for name in turns["jaxgpt"][0]:
-        medians, cells = [], []
-        for side in sides:
-            speeds, result = [s for done in turns[side] for s in done[name][0]], turns[side][0][name][1]
-            medians.append(statistics.median(speeds))
-            shared = f", perplexity {result:.3f}" if result else ""
-            cells.append(f"  {side:13}{medians[-1]:,.1f} ({min(speeds):,.1f} to {max(speeds):,.1f}){shared}")
-        print(f"{name}: {medians[0] / medians[1]:.2f}×", *cells, sep="\n")
+        results = " and ".join(f"{turns[side][0][name][1]:.3f}" for side in sides)
+        report(
+            f"{name}; perplexity {results}",
+            {side: [s for done in turns[side] for s in done[name][0]] for side in sides},
+        )
 
 
 if __name__ == "__main__":

@@ -1,0 +1,90 @@
+"""Matrices laid out for decoding, which is bound by reading them: each output's weights lie side by side."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxgpt.kernels.products import Matrix, product
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Transposed(Matrix):
+    values_OI: jax.Array
+
+    def whole(self) -> jax.Array:
+        return self.values_OI.T
+
+    def after(self, x_NI: jax.Array, result: Any = None) -> jax.Array:
+        return product("NI,OI->NO", x_NI, self.values_OI, result)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Quantized(Matrix):
+    """Whole numbers from -127 to 127, times a scale for their input and one for their output."""
+
+    values_OI: jax.Array
+    scales_I: jax.Array
+    scales_O: jax.Array
+
+    @classmethod
+    def of(cls, matrix_OI: jax.Array) -> "Quantized":
+        matrix_OI = matrix_OI.astype(jnp.float32)
+        scales_I = jnp.sqrt(jnp.square(matrix_OI).mean(axis=0)) + 1e-20
+        scales_O = jnp.abs(matrix_OI / scales_I).max(axis=1) / 127 + 1e-20
+        return cls(jnp.round(matrix_OI / scales_I / scales_O[:, None]).astype(jnp.int8), scales_I, scales_O)
+
+    def whole(self) -> jax.Array:
+        return (self.values_OI * self.scales_I * self.scales_O[:, None]).T
+
+    def after(self, x_NI: jax.Array, result: Any = None) -> jax.Array:
+        def widening(scaled_NI: jax.Array, values_OI: jax.Array) -> jax.Array:
+            return product("NI,OI->NO", scaled_NI.astype(x_NI.dtype), values_OI, jnp.float32)
+
+        y_NO = jax.lax.platform_dependent(x_NI * self.scales_I, self.values_OI, cpu=_in_integers, default=widening)
+        return (y_NO * self.scales_O).astype(result or x_NI.dtype)
+
+
+def _in_integers(x_NI: jax.Array, values_OI: jax.Array) -> jax.Array:
+    """A CPU would write the matrix out as floats first. Instead each input becomes two int8, which hold 15 bits."""
+    unit_N1 = jnp.abs(x_NI).max(axis=1, keepdims=True) / (127 * 128) + 1e-30
+    whole_NI = (x_NI / unit_N1).astype(jnp.int32)
+    both_MI = jnp.concatenate([whole_NI >> 7, whole_NI & 127]).astype(jnp.int8)
+    if len(both_MI) <= 4:  # the library repacks its right operand at every call
+        y_MO = product("OI,MI->OM", values_OI, both_MI, jnp.int32).T
+    else:
+        y_MO = product("MI,OI->MO", both_MI, values_OI, jnp.int32)
+    high_NO, low_NO = jnp.split(y_MO.astype(jnp.float32), 2)
+    return (128 * high_NO + low_NO) * unit_N1
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Columns(Matrix):
+    """Some outputs of a wider matrix. XLA multiplies by that once, however many such parts read one input."""
+
+    wide: Matrix
+    start: int = dataclasses.field(metadata={"static": True})
+    stop: int = dataclasses.field(metadata={"static": True})
+
+    def whole(self) -> jax.Array:
+        return self.wide.whole()[:, self.start : self.stop]
+
+    def after(self, x_NI: jax.Array, result: Any = None) -> jax.Array:
+        return self.wide.after(x_NI, result)[:, self.start : self.stop]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Joined:
+    """A layer's projections from the stream, side by side."""
+
+    wide: Matrix
+    sizes: tuple[tuple[str, int], ...] = dataclasses.field(metadata={"static": True})
+
+    def part(self, name: str) -> Columns:
+        start = sum(size for _, size in self.sizes[: [*dict(self.sizes)].index(name)])
+        return Columns(self.wide, start, start + dict(self.sizes)[name])
