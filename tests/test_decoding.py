@@ -66,7 +66,7 @@ def test_lookup_continues_the_longest_match():
 def test_speculation_keeps_the_distribution_unless_its_rule_is_broken(monkeypatch, broken):
     """Pearson's test of three tokens together, against the table's own probabilities."""
     chars, model = Chars("abc"), config.Bigram(context=8 + broken, vocab=4)  # the context keeps the programs apart
-    tables = np.random.default_rng(0).normal(size=(2, 4, 4)).astype(np.float32) * 1.5 - [0, 0, 0, 99]
+    tables = (np.array([2 * np.eye(4)[[1, 2, 0, 0]], np.eye(4)]) - [0, 0, 0, 99]).astype(np.float32)
     lm, draft = (language_model(model, chars, lambda weights, t=t: weights.update(tokens=t)) for t in tables)
     right_guesses = decoding.right_guesses
     if broken:  # the first guess is always kept
