@@ -45,6 +45,8 @@ def choose_kernels(model: Model, device: Device, dtype: Any = None, *, training:
         return Kernels(dtype or jnp.float32)
     kernels = _best_on(device)
     kernels = dataclasses.replace(kernels, dtype=dtype or kernels.dtype, trace_once=True)
+    if device.platform == "gpu" and not training:  # XLA's own products widen int8 as they read it
+        kernels = dataclasses.replace(kernels, compiler_options=())
     if device.platform == "cpu" and training and is_narrow(model) and jax.__version_info__ < (0, 12):
         kernels = dataclasses.replace(kernels, compiler_options=_CPU_OPTIONS + _ONLY_PRODUCTS)
     if isinstance(kernels.experts, Megablox) and kernels.dtype != jnp.bfloat16:  # it would round float32

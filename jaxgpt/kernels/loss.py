@@ -18,15 +18,18 @@ def capped(logits: jax.Array, cap: float | None) -> jax.Array:
     return cap * jnp.tanh(logits / cap) if cap else logits
 
 
-def _logits(x_ND: jax.Array, table_VD: jax.Array, vocab: int, cap: float | None) -> jax.Array:
-    logits_NV = capped(shard(product("ND,VD->NV", x_ND, table_VD), "rows", "vocab").astype(jnp.float32), cap)
-    return logits_NV if vocab == len(table_VD) else jnp.where(jnp.arange(len(table_VD)) < vocab, logits_NV, -jnp.inf)
+def _products(x_ND: jax.Array, table_VD: jax.Array) -> jax.Array:
+    return shard(product("ND,VD->NV", x_ND, table_VD), "rows", "vocab")
+
+
+def _real(x_NV: jax.Array, vocab: int, padding: float) -> jax.Array:
+    return x_NV if vocab == x_NV.shape[1] else jnp.where(jnp.arange(x_NV.shape[1]) < vocab, x_NV, padding)
 
 
 def reference(
     x_ND: jax.Array, table_VD: jax.Array, targets_N: jax.Array, vocab: int, cap: float | None = None
 ) -> jax.Array:
-    logits_NV = _logits(x_ND, table_VD, vocab, cap)
+    logits_NV = _real(capped(_products(x_ND, table_VD).astype(jnp.float32), cap), vocab, -jnp.inf)
     losses_N = optax.softmax_cross_entropy_with_integer_labels(logits_NV, jnp.maximum(targets_N, 0))
     return jnp.where(targets_N >= 0, losses_N, 0.0)
 
@@ -45,17 +48,21 @@ def one_pass(
 def _forward(
     x_ND: jax.Array, table_VD: jax.Array, targets_N: jax.Array, vocab: int, cap: float | None
 ) -> tuple[jax.Array, tuple]:
-    logits_NV = _logits(x_ND, table_VD, vocab, cap)
-    shifted_NV = logits_NV if cap else logits_NV - logits_NV.max(axis=-1, keepdims=True)  # capped, none can overflow
-    is_target_NV = jnp.arange(len(table_VD)) == targets_N[:, None]
-    target_N = jnp.where(is_target_NV, shifted_NV, 0.0).sum(axis=-1)
-    # Leaving the target out keeps 1 - p accurate when p is near 1, where bf16 would round it to noise.
-    others_NV = jnp.where(is_target_NV, 0.0, jnp.exp(shifted_NV))
-    others_N = others_NV.sum(axis=-1)
-    total_N = others_N + jnp.exp(target_N)
+    products_NV, is_target_NV = _products(x_ND, table_VD), jnp.arange(len(table_VD)) == targets_N[:, None]
+    raw_NV = products_NV.astype(jnp.float32)
+    top_N = jnp.zeros(len(x_ND)) if cap else _real(raw_NV, vocab, -jnp.inf).max(axis=-1)  # capped, none can overflow
+
+    def others(logits_NV: jax.Array) -> jax.Array:
+        """Leaving the target out keeps 1 - p accurate when p is near 1, where bf16 would round it to noise."""
+        return _real(jnp.where(is_target_NV, 0.0, jnp.exp(logits_NV - top_N[:, None])), vocab, 0.0)
+
+    target_N = capped(jnp.where(is_target_NV, raw_NV, 0.0).sum(axis=-1), cap) - top_N
+    others_N = (others_NV := others(capped(raw_NV, cap))).sum(axis=-1)
+    total_N = others_N + jnp.where(targets_N >= 0, jnp.exp(target_N), 1.0)
     losses_N = jnp.where(targets_N >= 0, jnp.log(total_N) - target_N, 0.0)
-    if cap:  # its slope
-        others_NV *= 1 - jnp.square(jnp.maximum(logits_NV / cap, -1))
+    if cap:  # Times its slope. That takes a pass of its own, or XLA would write the logits out in float32.
+        logits_NV = capped(jax.lax.optimization_barrier(products_NV).astype(jnp.float32), cap)
+        others_NV = others(logits_NV) * (1 - jnp.square(logits_NV / cap))
         others_N *= 1 - jnp.square(target_N / cap)
     return losses_N, (x_ND, table_VD, targets_N, others_NV.astype(x_ND.dtype), others_N, total_N)
 

@@ -18,6 +18,8 @@ class Transposed(Matrix):
         return self.values_OI.T
 
     def after(self, x_NI: jax.Array, result: Any = None) -> jax.Array:
+        if len(x_NI) == 1 and x_NI.dtype != (result or x_NI.dtype):  # as a product, XLA would widen the matrix first
+            return (x_NI.astype(result) * self.values_OI.astype(result)).sum(axis=1)[None]
         return product("NI,OI->NO", x_NI, self.values_OI, result)
 
 
@@ -42,7 +44,7 @@ class Quantized(Matrix):
 
     def after(self, x_NI: jax.Array, result: Any = None) -> jax.Array:
         def widening(scaled_NI: jax.Array, values_OI: jax.Array) -> jax.Array:
-            return product("NI,OI->NO", scaled_NI.astype(x_NI.dtype), values_OI, jnp.float32)
+            return Transposed(values_OI).after(scaled_NI.astype(x_NI.dtype), jnp.float32)
 
         y_NO = jax.lax.platform_dependent(x_NI * self.scales_I, self.values_OI, cpu=_in_integers, default=widening)
         return (y_NO * self.scales_O).astype(result or x_NI.dtype)

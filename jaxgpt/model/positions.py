@@ -57,8 +57,10 @@ class Rotary(Positions):
         waves = jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], axis=-1)
         cos, sin = jnp.split(product("...H,HG->...G", waves, gain * jnp.eye(waves.shape[-1])), 2, axis=-1)
         # Interleaved pairs come out split too. Queries and keys are reordered alike, so no score changes.
-        first, second = (x_BTNH[..., ::2], x_BTNH[..., 1::2]) if self.options.interleaved else jnp.split(x_BTNH, 2, -1)
-        return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x_BTNH.dtype)
+        lead, half = x_BTNH.shape[:-1], x_BTNH.shape[-1] // 2
+        pairs = x_BTNH.reshape(*lead, half, 2).mT if self.options.interleaved else x_BTNH.reshape(*lead, 2, half)
+        turned = pairs * cos[..., None, :] + pairs[..., ::-1, :] * jnp.stack([-sin, sin], axis=-2)
+        return turned.astype(x_BTNH.dtype).reshape(x_BTNH.shape)
 
     def kept(self, turns: np.ndarray) -> np.ndarray:
         """From 1 for a pair that keeps its speed to 0 for one that is stretched, by its turns in the first context."""
