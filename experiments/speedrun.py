@@ -4,4 +4,5 @@ from jaxgpt.config import Config, Muon, Train, presets
 
 
 def get_config() -> Config:
-    return Config(model=presets.fast_model(layers=12), train=Train(epochs=1), optimizer=Muon())
+    optimizer = Muon(lr=0.012, warmup=0.03, momentum=0.95)
+    return Config(model=presets.fast_model(layers=12), train=Train(epochs=1), optimizer=optimizer)

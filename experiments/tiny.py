@@ -1,12 +1,28 @@
-"""A first model, in a minute or two on a laptop. It reads bytes, so it needs no download."""
+"""A first model, in about a minute on a laptop. It reads bytes, so it needs no download.
 
-from jaxgpt.config import AdamW, Config, Data, Mlp, Train, Transformer
+It takes those parts of the speedrun recipe that transformers can hold, so it exports as a Qwen3.
+"""
+
+from jaxgpt.config import Config, Data, MultiHead, Muon, RmsNorm, Rotary, SwiGlu, Train, Transformer
 
 
 def get_config() -> Config:
     return Config(
-        model=Transformer(layers=3, width=128, heads=4, context=64, bias=False, mlp=Mlp(activation="relu")),
+        model=Transformer(
+            layers=3,
+            width=128,
+            heads=4,
+            context=64,
+            attention=MultiHead(qk_norm=True),
+            mlp=SwiGlu(),
+            norm=RmsNorm(),
+            positions=Rotary(),
+            bias=False,
+            tied=False,
+            init_std=None,
+            zero_outputs=True,
+        ),
         data=Data(tokenizer="bytes"),
-        train=Train(steps=1500, batch=16, eval_tokens=32_768, log_every=25, eval_every=300),
-        optimizer=AdamW(lr=3e-3, beta2=0.99),
+        train=Train(steps=600, batch=24, eval_tokens=32_768, eval_every=150),
+        optimizer=Muon(iterations=3),
     )

@@ -122,9 +122,14 @@ class Spec:
     dtype: Any = jnp.float32
     used: float = 1.0  # the share of it that one token meets
     reads_stream: bool = False  # decoding joins a layer's matrices of this kind
+    declared: bool = True  # by `weight`, so that a Matrix may stand for it; Flax's own layers take only arrays
 
     def stacked(self, count: int) -> "Spec":
         return dataclasses.replace(self, shape=(count, *self.shape), axes=(None, *self.axes))
+
+    @property
+    def takes_matrix(self) -> bool:
+        return self.role == "matrix" and self.declared
 
     @property
     def is_large(self) -> bool:

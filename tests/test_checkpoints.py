@@ -25,7 +25,7 @@ def save_steps(folder, steps, learner=None, keep=9, val_losses=None):
     double = jax.jit(lambda state: jax.tree.map(lambda array: array * 2, state), donate_argnums=0)
     try:
         for step in steps:
-            saver.save(step, state._asdict(), learner.specs._asdict())
+            saver.save(step, state.changing, learner.specs.changing)
             state = double(state)
     finally:
         saver.close()
@@ -44,9 +44,9 @@ def before_commit(monkeypatch, action):
 def test_a_checkpoint_opens_on_any_mesh_and_padding(tmp_path):
     save_steps(tmp_path, [1], learner_on(2, 2, 3, model=MODEL))
     for learner in (learner_on(model=MODEL, kernels=Kernels()), learner_on(1, 3, 2, model=MODEL)):
-        restored, fresh = restore(tmp_path, 1, learner.specs._asdict(), learner.layout), learner.create_state(0)
-        chex.assert_trees_all_equal(restored, fresh._asdict())
-        assert jax.tree.map(lambda array: array.sharding, restored) == learner.layout.shardings(learner.specs._asdict())
+        restored, fresh = restore(tmp_path, 1, learner.specs.changing, learner.layout), learner.create_state(0)
+        chex.assert_trees_all_equal(restored, fresh.changing)
+        assert jax.tree.map(lambda array: array.sharding, restored) == learner.layout.shardings(learner.specs.changing)
 
 
 def test_the_latest_and_the_best_are_kept_under_a_relative_path(tmp_path, monkeypatch):
@@ -74,7 +74,7 @@ def test_a_full_disk_is_reported_and_spares_the_checkpoint_before(tmp_path, monk
     with pytest.raises(UserError, match=r"(?s)No space left.*\[5\] are whole"):
         save_steps(tmp_path, [5, 7], keep=1)
     learner = learner_on(model=MODEL)
-    chex.assert_tree_all_finite(restore(tmp_path, 5, learner.specs._asdict(), learner.layout))
+    chex.assert_tree_all_finite(restore(tmp_path, 5, learner.specs.changing, learner.layout))
 
 
 def test_a_checkpoint_of_another_shape_is_refused(tmp_path):

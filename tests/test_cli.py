@@ -10,11 +10,13 @@ import sys
 from pathlib import Path
 
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import jaxgpt
 from jaxgpt import main
 from jaxgpt.hf.export import write_model
+from jaxgpt.loading import load_weights
 from jaxgpt.tokenizer import Bytes
 from tests.helpers import BASE, language_model, small_run
 from tests.processes import flags, run
@@ -73,6 +75,8 @@ def test_a_moved_folder_generates_alone(unbroken, tmp_path):
         (["explain"], "either a model or a --config"),
         (["explain", "--config=tiny", "--length=65"], "length cannot be 65"),
         (["explain", "--config=tiny", "--html=no/page.html"], "cannot be written"),
+        (["plot", "nowhere"], "no metrics.jsonl"),
+        (["plot", ".", "--by=second"], "Did you mean seconds"),
         (["chat"], "Name one model"),
         (["prepare", "nothing.txt", "--out=x"], "Nothing matches"),
     ],
@@ -125,7 +129,14 @@ def test_control_characters_are_shown_and_not_obeyed(tmp_path, capsys):
         weights["head"][0x1B] = 1
 
     lm = language_model(dataclasses.replace(BASE, vocab=257, tied=False), Bytes(), only_escapes)
-    write_model(tmp_path / "model", lm.model.config, lm.tokenizer, lambda: lm.weights, "float32", "")
+    write_model(
+        tmp_path / "model",
+        lm.model.config,
+        lm.tokenizer,
+        lambda: load_weights(lm.source, np.float32, None)[1],
+        "float32",
+        "",
+    )
     words = ["jaxgpt", "generate", str(tmp_path / "model"), "--prompt=é\r\x9b\t", "--max_new_tokens=2"]
     assert main.main(words) == main.main([*words, "--json"]) == 0
     text, document = capsys.readouterr().out.splitlines()

@@ -110,7 +110,7 @@ def test_a_template_runs_in_the_sandbox(template, message):
 def test_a_long_chat_drops_its_oldest_turns_and_keeps_the_system_message(monkeypatch):
     tokenizer = wrapped(byte_level())
     lm = language_model(dataclasses.replace(BASE, vocab=tokenizer.size, context=64), tokenizer)
-    monkeypatch.setattr(LanguageModel, "stream", lambda self, ids, **options: tokenizer.decode(ids))
+    monkeypatch.setattr(LanguageModel, "_stream", lambda self, ids, *options: tokenizer.decode(ids))
     turns = [{"role": role, "content": str(n)} for n in range(9) for role in ("user", "assistant")][:-1]
     seen = lm.chat([{"role": "system", "content": "S"}, *turns], max_new_tokens=8)
     assert seen == "system: S\nuser: 7\nassistant: 7\nuser: 8\nassistant:"

@@ -161,6 +161,6 @@ def test_scores_by_blocks_equal_a_whole_softmax():
     x, table = normal(29, 12, seed=0), normal(32, 12, seed=1).at[29:].set(100.0)
     logs = jax.nn.log_softmax(x @ table[:29].T)
     for targets in (jnp.arange(29), logs.argmax(axis=1)):
-        ours, is_top = loss.scores_by_blocks(x, table, targets, 29, 8)
+        ours, is_top = loss.scores_by_blocks(x, table, targets, 29, None, 8)
         chex.assert_trees_all_close(ours, logs[jnp.arange(29), targets], atol=1e-5)
         chex.assert_trees_all_equal(is_top, targets == logs.argmax(axis=1))

@@ -226,6 +226,8 @@ def test_float32_products_are_not_rounded_on_accelerators():
     learner = learner_on(model=MODELS["llama"])
     with jax.sharding.use_abstract_mesh(learner.layout.mesh.abstract_mesh):
         gradients = jax.jit(functools.partial(learner.gradients, micro_batch=4))
-        text = gradients.lower(large_weights(learner.model), random_batch(4), np.zeros(2, np.uint32)).as_text()
+        text = gradients.lower(
+            State(large_weights(learner.model), None), random_batch(4), np.zeros(2, np.uint32)
+        ).as_text()
     products = [line for line in text.splitlines() if "dot_general" in line]
     assert products and all("HIGHEST" in line for line in products)

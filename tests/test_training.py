@@ -253,10 +253,9 @@ def test_token_counts_pass_32_bits(copy, short_text):
 
 
 def test_a_batch_left_open_suits_the_data_and_is_kept_on_resume(copy, short_text):
-    with pytest.raises(UserError, match=r"micro_batch=3 does not divide the 8"):
-        plan_job(small_run(short_text, train__batch=None, train__micro_batch=3), copy / "new")
-    assert [suitable_batch(tokens // 1024, 512, 1) for tokens in (10**5, 22 * 10**6, 10**10)] == [8, 32, 512]
-    assert [suitable_batch(22_000, 512, devices) for devices in (3, 8, 256)] == [33, 32, 256]
+    assert plan_job(small_run(short_text, train__batch=None, train__micro_batch=3), copy / "new").batch == 9
+    assert [suitable_batch(tokens // 1024, 8, 512, 1) for tokens in (10**5, 22 * 10**6, 10**10)] == [8, 32, 512]
+    assert [suitable_batch(22_000, 8, 512, devices) for devices in (3, 8, 256)] == [33, 32, 256]
     assert plan_job(small_run(short_text, train__batch=None), copy).batch == 4
 
 

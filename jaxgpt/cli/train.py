@@ -15,6 +15,7 @@ Other commands, each with its own --help:
   jaxgpt prepare SOURCE... --out=DIR    tokenise text ahead of training
   jaxgpt plan --config=FILE             how big it is, and whether it will fit
   jaxgpt explain MODEL --prompt=TEXT    follow a prompt through the model
+  jaxgpt plot RUN...                    compare loss curves
 """
 
 import os

@@ -28,13 +28,13 @@ class Attention(Variant):
 
 
 class MultiHead(Attention, kind="multi_head"):
-    key_heads: PositiveInt | None = None  # as many as the heads; fewer is grouped-query attention
-    head_size: PositiveInt | None = None  # the width over the heads
+    key_heads: PositiveInt | None = None  # None is as many as the heads; fewer is grouped-query attention
+    head_size: PositiveInt | None = None  # None is the width over the heads
     windows: Numbers = ()  # how many tokens each layer sees, its own included; repeated down the layers; 0 is all
     value_tables: Numbers = ()  # 1 for a layer that adds a token's own embedding to its values; repeated likewise
     qk_norm: bool = False  # the model's norm on each head's queries and keys
-    qkv_bias: bool | None = None  # model.bias
-    out_bias: bool | None = None  # model.bias
+    qkv_bias: bool | None = None  # None is model.bias
+    out_bias: bool | None = None  # None is model.bias
     dropout: BelowOne = 0.0  # on the attention weights; fused kernels have none, so it takes the reference path
 
     def resolved(self, model: "Transformer") -> Self:
@@ -64,13 +64,13 @@ class MultiHead(Attention, kind="multi_head"):
 class Latent(Attention, kind="latent"):
     """DeepSeek's multi-head latent attention: all keys and values are expanded from one short vector a token."""
 
-    rank: PositiveInt | None = None  # of that vector: four heads' size, up to half the width
+    rank: PositiveInt | None = None  # of that vector; None is four heads' size, up to half the width
     query_rank: PositiveInt | None = None  # queries pass through a vector of this size; None for no such step
-    head_size: PositiveInt | None = None  # the part of a key that has no position: the width over the heads
-    rotary_size: PositiveInt | None = None  # the part that has, which all heads share: half of that
-    value_size: PositiveInt | None = None  # the head size
-    bias: bool | None = None  # on the projections from and to the stream; model.bias
-    dropout: BelowOne = 0.0
+    head_size: PositiveInt | None = None  # the part of a key that has no position; None is the width over the heads
+    rotary_size: PositiveInt | None = None  # the part that has, which all heads share; None is half of that
+    value_size: PositiveInt | None = None  # None is the head size
+    bias: bool | None = None  # on the projections from and to the stream; None is model.bias
+    dropout: BelowOne = 0.0  # on the attention weights
 
     def resolved(self, model: "Transformer") -> Self:
         size = self.head_size or _head_size(model)
@@ -105,14 +105,14 @@ class FeedForward(Variant):
 
 class Mlp(FeedForward, kind="mlp"):
     activation: Literal["gelu", "gelu_tanh", "gelu_sigmoid", "relu", "relu2"] = "gelu_tanh"
-    width: PositiveInt | None = None  # four times the model's
+    width: PositiveInt | None = None  # None is four times the model's
 
     def resolved(self, model: "Transformer") -> Self:
         return self.filled(width=4 * model.width)
 
 
 class SwiGlu(FeedForward, kind="swiglu"):
-    width: PositiveInt | None = None  # 8/3 of the model's, up to a multiple of 64: as many weights as an Mlp
+    width: PositiveInt | None = None  # None is 8/3 of the model's, up to a multiple of 64
 
     def resolved(self, model: "Transformer") -> Self:
         return self.filled(width=_gated_width(model))
@@ -124,16 +124,16 @@ class Experts(FeedForward, kind="experts"):
     count: PositiveInt = 32
     active: PositiveInt = 4  # of those, for each token
     shared: NonNegativeInt = 0  # further experts that every token passes through
-    width: PositiveInt | None = None  # of each; a token then meets about as many weights as in a SwiGlu
+    width: PositiveInt | None = None  # of each; with None a token meets about as many weights as in a SwiGlu
     dense_at: Numbers = ()  # the layers, from 0, that have a SwiGlu instead
-    dense_width: PositiveInt | None = None  # a SwiGlu's own
+    dense_width: PositiveInt | None = None  # of that SwiGlu
     scores: Literal["softmax", "sigmoid"] = "softmax"  # sigmoid comes with a bias that steers only the choice
-    normalise: bool | None = None  # the chosen scores are made to add up to one, unless only one is chosen
+    normalise: bool | None = None  # makes the chosen scores add up to one; None does unless one is chosen
     scale: PositiveFloat = 1.0  # of the routed experts' sum
     groups: PositiveInt = 1  # of experts, ranked for each token by their two best scores
-    active_groups: PositiveInt | None = None  # from which a token may choose: all
-    balance_loss: NonNegativeFloat = 0.01  # its weight
-    z_loss: NonNegativeFloat = 0.001  # its weight
+    active_groups: PositiveInt | None = None  # from which a token may choose; None is all
+    balance_loss: NonNegativeFloat = 0.01  # its weight in the objective
+    z_loss: NonNegativeFloat = 0.001  # its weight in the objective
     bias_rate: NonNegativeFloat = 0.001  # how far an update moves the selection bias toward even loads
 
     def resolved(self, model: "Transformer") -> Any:
@@ -191,18 +191,16 @@ class Learned(Positions, kind="learned"):
 
 
 class Sinusoidal(Positions, kind="sinusoidal"):
-    base: PositiveFloat = 10_000.0
+    base: PositiveFloat = 10_000.0  # the embedding is multiplied by √width first
 
 
 class Rotary(Positions, kind="rotary"):
     base: PositiveFloat = 10_000.0
     interleaved: bool = False  # neighbours make a pair, instead of values half a head apart
-    # Llama 3's scaling slows the waves that turn less than `low_turns` times in the original context by `stretch`,
-    # leaves those that turn more than `high_turns` times, and blends between.
-    stretch: PositiveFloat = 1.0
-    low_turns: PositiveFloat = 1.0
-    high_turns: PositiveFloat = 4.0
-    original_context: PositiveInt = 8192
+    stretch: PositiveFloat = 1.0  # Llama 3's scaling slows long waves by this; 1 is none
+    low_turns: PositiveFloat = 1.0  # waves that turn less often in the original context are slowed
+    high_turns: PositiveFloat = 4.0  # those that turn more often are left, and those between are blended
+    original_context: PositiveInt = 8192  # before the stretch
 
     def resolved(self, model: "Transformer") -> Self:
         if (size := model.attention.resolved(model).turned_size) % 2:
@@ -214,11 +212,11 @@ class Rotary(Positions, kind="rotary"):
 
 
 class Yarn(Rotary, kind="yarn"):
-    """Blends by a pair's number instead of its turns, and makes attention sharper as the context is stretched."""
+    """Blends by a pair's number instead of its turns, and sharpens attention: growth(x) is 1 + 0.1 x ln(stretch)."""
 
     high_turns: PositiveFloat = 32.0
-    gain: PositiveFloat | None = None  # on the turned values: growth(1)
-    sharpen: NonNegativeFloat = 0.0  # all scores are multiplied by growth(sharpen) squared
+    gain: PositiveFloat | None = None  # on the turned values, transformers' attention_factor; None is growth(1)
+    sharpen: NonNegativeFloat = 0.0  # scores grow by growth(sharpen) squared; transformers' mscale_all_dim
 
     def resolved(self, model: "Transformer") -> Self:
         return super().resolved(model).filled(gain=self.growth(1))

@@ -15,9 +15,9 @@ from jaxgpt.errors import UserError
 class Model(Variant):
     """Anything that gives the next token's probabilities."""
 
-    context: PositiveInt = 1024
-    vocab: PositiveInt | None = None  # the tokenizer's
-    kernels: Literal["auto", "reference", "experimental"] = "auto"
+    context: PositiveInt = 1024  # the most tokens that it reads at once
+    vocab: PositiveInt | None = None  # None is the tokenizer's; any ids past those are never drawn
+    kernels: Literal["auto", "reference", "experimental"] = "auto"  # reference is plain float32
 
     def resolved(self, model: None = None) -> Self:
         """With every variant's derived fields filled in. Refuses options that cannot go together."""
@@ -45,8 +45,8 @@ class Model(Variant):
 class Ngram(Model, kind="ngram"):
     """Counts of each run of `order` tokens. Of order 2, it is the counted bigram."""
 
-    order: Annotated[int, Field(ge=1, le=16)] = 5
-    smoothing: Literal["kneser_ney"] | None = "kneser_ney"
+    order: Annotated[int, Field(ge=1, le=16)] = 5  # up to 16
+    smoothing: Literal["kneser_ney"] | None = "kneser_ney"  # or none
     discount: Annotated[float, Field(gt=0, le=1)] = 0.75  # taken from each count, under Kneser-Ney
     sizes: Numbers = ()  # how many distinct runs of each length there are; counting fills it in
 
@@ -66,9 +66,9 @@ class Bigram(Model, kind="bigram"):
 class BengioMlp(Model, kind="bengio_mlp"):
     """The embeddings of the last few tokens, joined, through one tanh layer."""
 
-    window: PositiveInt = 8
+    window: PositiveInt = 8  # tokens
     width: PositiveInt = 32  # of an embedding
-    hidden: PositiveInt = 512
+    hidden: PositiveInt = 512  # units
 
     @property
     def summary(self) -> str:
@@ -87,7 +87,7 @@ class Transformer(Model, kind="transformer"):
     bias: bool = True  # in projections and LayerNorm; never in experts
     tied: bool = True  # the head is the token table
     dropout: BelowOne = 0.0  # on the embeddings and on each branch's output
-    init_std: Spread = 0.02  # None is 1 / √width
+    init_std: Spread = 0.02  # of first weights, over √(2 × layers) into the stream; None is 1 / √width
     zero_outputs: bool = False  # the projections into the stream start at zero, and so does an untied head
     embedding_norm: bool = False  # the model's norm on the token embedding, whose untied table then starts at size 1
     shortcuts: bool = False  # each block starts from a learned mix of the stream and the embedding

@@ -13,13 +13,13 @@ Steps = Annotated[int, Field(gt=0, lt=2**31)]
 
 
 class Data(Section):
-    source: Paths = None  # one, or a list to mix; the built-in corpus
-    weights: Weights = ()  # each source's share of the rows; by their sizes
-    val_source: Paths = None  # a split of the source
-    field: str = "text"  # or a list of messages, or two names for a prompt and its response
-    encoding: str = "utf-8"
-    val_fraction: BelowOne | None = None  # a tenth, up to 10M tokens
-    tokenizer: str = "gpt2"
+    source: Paths = None  # a SOURCE, or a list to mix; None is the built-in corpus
+    weights: Weights = ()  # each source's share of the rows; with none, by their sizes
+    val_source: Paths = None  # one or a list; None is a split of the source
+    field: str = "text"  # that holds the text, or a list of messages; or two names, for prompt and response
+    encoding: str = "utf-8"  # of the files
+    val_fraction: BelowOne | None = None  # the part held out; None is a tenth, up to 10M tokens
+    tokenizer: str = "gpt2"  # a tiktoken name, bpe:N, bytes, chars, gpt1 or a MODEL
     separate_documents: bool = False  # attention stops at a document's edge, as it always does at an example's
 
     @property
@@ -32,20 +32,21 @@ class Data(Section):
 
 
 class Train(Section):
-    steps: Steps | None = None  # from the epochs
-    epochs: PositiveFloat = 1.0
-    min_steps: Steps = 1  # however few the epochs make
-    batch: PositiveInt | None = None  # suits the size of the data, up to batch_tokens
-    batch_tokens: PositiveInt = 524_288
-    length: PositiveInt | None = None  # the model's context; in fine-tuning, what the data needs
-    micro_batch: PositiveInt | None = None  # the largest that fits
-    eval_tokens: PositiveInt | None = None  # twenty batches
-    seed: Seed = 0
-    log_every: PositiveInt = 10
-    eval_every: PositiveInt = 250
-    save_every: PositiveInt = 1000
+    steps: Steps | None = None  # updates; None takes them from the epochs
+    epochs: PositiveFloat = 1.0  # passes over the data; as an override it clears steps and min_steps
+    min_steps: Steps = 1  # the fewest steps that the epochs may give
+    batch: PositiveInt | None = None  # rows an update, over all devices; None suits the data
+    batch_tokens: PositiveInt = 524_288  # the most tokens in a batch that is left open
+    length: PositiveInt | None = None  # tokens a row; None is the context, or in fine-tuning what the data needs
+    micro_batch: PositiveInt | None = None  # rows a device in one pass; None is the most that fit
+    eval_tokens: PositiveInt | None = None  # the most that one validation scores; None is twenty batches
+    seed: Seed = 0  # of the weights, the data's order and dropout
+    log_every: PositiveInt = 10  # steps
+    eval_every: PositiveInt = 250  # steps
+    save_every: PositiveInt = 1000  # steps
     save_minutes: PositiveFloat = 30.0  # the longest time between saves
-    keep: PositiveInt = 3  # the latest checkpoints, besides the best
+    keep: PositiveInt = 3  # how many of the latest checkpoints stay, besides the best
+    wandb: str | None = None  # a Weights & Biases project, to which the config and the metrics are then sent
 
 
 class Optimizer(Variant):
@@ -54,10 +55,10 @@ class Optimizer(Variant):
     # Whether a stack of like weights gets the updates that each would. Deep models then compile far faster.
     takes_stacks: ClassVar[bool] = False
 
-    lr: NonNegativeFloat = 6e-4
-    warmup: Fraction = 0.05  # of the steps
-    hold: Fraction = 0.0  # of the steps after the warm-up, at the peak
-    decay: Literal["cosine", "linear"] = "cosine"
+    lr: NonNegativeFloat = 6e-4  # the peak rate
+    warmup: Fraction = 0.05  # as a share of the steps
+    hold: Fraction = 0.0  # the share of the other steps that stays at the peak
+    decay: Literal["cosine", "linear"] = "cosine"  # from there to the floor
     floor: Fraction = 0.1  # the last rate, as a fraction of the peak
     clip: PositiveFloat | None = 1.0  # the largest gradient norm; None for no clipping
 
@@ -65,10 +66,10 @@ class Optimizer(Variant):
 class AdamW(Optimizer, kind="adamw"):
     takes_stacks: ClassVar[bool] = True
 
-    beta1: BelowOne = 0.9
-    beta2: BelowOne = 0.95
-    epsilon: PositiveFloat = 1e-8
-    weight_decay: NonNegativeFloat = 0.1  # on matrices and tables; never on norms or biases
+    beta1: BelowOne = 0.9  # how much of the mean gradient a step keeps
+    beta2: BelowOne = 0.95  # and of the mean square
+    epsilon: PositiveFloat = 1e-8  # added to the root of that
+    weight_decay: NonNegativeFloat = 0.1  # on matrices and tables; never on norms, biases or routers
 
 
 class Muon(Optimizer, kind="muon"):
@@ -82,20 +83,20 @@ class Muon(Optimizer, kind="muon"):
     decay: Literal["cosine", "linear"] = "linear"
     floor: Fraction = 0.05
     clip: PositiveFloat | None = None
-    momentum: BelowOne = 0.9
+    momentum: BelowOne = 0.9  # Nesterov's, for the matrices
     iterations: PositiveInt = 5  # of Newton-Schulz
     weight_decay: NonNegativeFloat = 0.0  # on matrices
-    beta1: BelowOne = 0.8
-    beta2: BelowOne = 0.95
+    beta1: BelowOne = 0.8  # Adam's
+    beta2: BelowOne = 0.95  # Adam's
     table_scale: PositiveFloat = 0.4  # for the head, routers, and tables whose values are small
     lookup_scale: PositiveFloat = 8.0  # for tables whose values are near 1
 
 
 class Mesh(Section):
-    data: PositiveInt | None = None  # every device that the other axes leave
-    fsdp: PositiveInt = 1
-    expert: PositiveInt = 1
-    tensor: PositiveInt = 1
+    data: PositiveInt | None = None  # copies of the model; None is every device that the other axes leave
+    fsdp: PositiveInt = 1  # splits the batch, and each weight by width
+    expert: PositiveInt = 1  # splits the experts; in other layers, the batch
+    tensor: PositiveInt = 1  # splits heads, hidden units and the vocabulary
 
 
 class Lora(Section):
@@ -112,5 +113,5 @@ class Config(Section):
     optimizer: Annotated[Optimizer, any_kind_of(Optimizer)] = AdamW()
     mesh: Mesh = Mesh()
     init_from: str | None = None  # a MODEL whose architecture, tokenizer and weights start the run
-    init_checkpoint: str | int = "latest"
+    init_checkpoint: str | int = "latest"  # of that model, if it is a run: latest, best or a step
     lora: Lora = Lora()

@@ -38,11 +38,20 @@ def _converted(own: OwnTokenizer) -> tokenizers.Tokenizer:
         converted = tokenizers.Tokenizer(tokenizers.models.BPE(ranks, [], unk_token="<unknown>"))
         converted.decoder = tokenizers.decoders.Fuse()
     else:
-        # tiktoken keeps only ranks, and joins any two neighbours that make a token.
-        halves = ((token[:n], token[n:]) for token in ranks for n in range(1, len(token)))
-        merges = [(left, right) for left, right in halves if left in ranks and right in ranks]
+        merges = [pair for token, i in ranks.items() if len(own.tokens[i]) > 1 for pair in _merges(token, ranks)]
         converted = tokenizers.Tokenizer(tokenizers.models.BPE(ranks, merges, ignore_merges=True))
         converted.pre_tokenizer = word_splitter(own.pattern if isinstance(own, Tiktoken) else PATTERN)
         converted.decoder = tokenizers.decoders.ByteLevel()
     converted.add_special_tokens([END_OF_TEXT])
     return converted
+
+
+def _merges(token: str, ranks: dict[str, int]) -> list[tuple[str, str]]:
+    """The pair that BPE joins to make `token`. tiktoken keeps only ranks, so the merging is played again."""
+    if set(token) == {chr(SPELLING[ord(" ")])}:  # p50k's runs of spaces were added by hand, and any two of them join
+        return [(token[:n], token[n:]) for n in range(1, len(token)) if token[:n] in ranks and token[n:] in ranks]
+    parts = list(token)
+    while len(parts) > 2:
+        i = min(range(len(parts) - 1), key=lambda i: ranks.get(parts[i] + parts[i + 1], len(ranks)))
+        parts[i : i + 2] = [parts[i] + parts[i + 1]]
+    return [(parts[0], parts[1])]

@@ -37,7 +37,7 @@ def adapter_specs(specs: Tree, options: Lora) -> Tree:
         a = Spec((*lead, inputs, options.rank), (*axes, into, None), normal((3 * inputs) ** -0.5), "matrix")
         return {"a": a, "b": Spec((*lead, options.rank, outputs), (*axes, None, out), role="matrix")}
 
-    return unflatten_dict({path: pair(spec) for path, spec in flatten_dict(specs).items() if spec.role == "matrix"})
+    return unflatten_dict({path: pair(spec) for path, spec in flatten_dict(specs).items() if spec.takes_matrix})
 
 
 def adapted(base: Tree, adapters: Tree, options: Lora) -> Tree:

@@ -23,7 +23,7 @@ def for_serving(weights: Tree, specs: Tree, layout: Layout, *, int8: bool) -> Tr
     def in_module(weights: Tree, specs: Tree) -> Tree:
         if not isinstance(specs, dict):
             return weights
-        if getattr(specs.get("kernel"), "role", "") == "matrix":
+        if getattr(specs.get("kernel"), "takes_matrix", False):
             return weights | ({"kernel": converted([weights["kernel"]])} if "kernel" in weights else {})
         names = [name for name, inner in specs.items() if isinstance(inner, dict) and _is_joinable(inner.get("kernel"))]
         joined = {}

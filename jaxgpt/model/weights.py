@@ -10,6 +10,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax.traverse_util import flatten_dict, unflatten_dict
 
 from jaxgpt.kernels import Kernels
 from jaxgpt.kernels.products import Matrix
@@ -39,11 +40,20 @@ def declared_weights(model: nn.Module) -> Tree:
     """The tree of the model's Specs, found by tracing it. Nothing is allocated."""
     specs: dict[str, Any] = {}
     model = model.clone(kernels=Kernels())  # no kernel has weights, and fused ones would refuse a single token
-    one_token = jax.ShapeDtypeStruct((1, 1), jnp.int32)
-    jax.eval_shape(
-        lambda ids: specs.update(model.apply({}, ids, ids, method="objective", mutable="specs")[1]["specs"]), one_token
-    )
-    return specs
+
+    def undeclared(key: jax.Array) -> dict[tuple, jax.Array]:
+        """The first values of the weights that Flax's own layers make."""
+        ids = jnp.zeros((1, 1), jnp.int32)
+        made = model.apply({}, ids, ids, method="objective", mutable=["specs", "params"], rngs={"params": key})[1]
+        specs.update(made["specs"])
+        return flatten_dict(made.get("params", {}))
+
+    def spec_of(path: tuple, array: jax.ShapeDtypeStruct) -> Spec:
+        role = "matrix" if array.ndim > 1 else "vector"
+        return Spec(array.shape, (None,) * array.ndim, lambda key, *_: undeclared(key)[path], role, declared=False)
+
+    others = jax.eval_shape(undeclared, jax.ShapeDtypeStruct((2,), jnp.uint32))
+    return unflatten_dict(flatten_dict(specs) | {path: spec_of(path, array) for path, array in others.items()})
 
 
 def count_parameters(specs: Tree, *, active: bool = False) -> int:

@@ -22,7 +22,7 @@ CONFIG, CHECKPOINTS, METRICS, PLOT = "config.json", "checkpoints", "metrics.json
 # None of these changes what an update computes, apart from the schedule's length.
 _MAY_CHANGE = {
     "mesh.data", "mesh.fsdp", "mesh.expert", "mesh.tensor", "train.micro_batch", "train.steps", "train.epochs",
-    "train.min_steps",
+    "train.min_steps", "train.wandb",
     "train.log_every", "train.eval_every", "train.save_every", "train.save_minutes", "train.keep",
 }  # fmt: skip
 _FROM_THE_DATA = {"data.source", "data.val_source", "data.encoding", "model.sizes"}  # compared by the tokens

@@ -6,7 +6,7 @@ import os
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -60,7 +60,8 @@ class MetricsWriter:
     and copies that over now and then.
     """
 
-    def __init__(self, folder: Path, step: int) -> None:
+    def __init__(self, folder: Path, step: int, send: Callable[[Line], None] = lambda line: None) -> None:
+        self._send = send
         kept = [line for line in read_metrics(folder) if line["step"] <= step]
         self.val_losses = series(kept, "val_loss")
         self._resources, self._writes = contextlib.ExitStack(), hosts.is_first()
@@ -89,6 +90,7 @@ class MetricsWriter:
         if not self._writes:
             return
         self._file.write(json_text(line) + "\n")
+        self._send(line)
         # Of a list, such as the experts' loads, the largest.
         values = [
             {"tag": k, "simple_value": max(v) if isinstance(v, list) else v} for k, v in line.items() if k != "step"

@@ -22,6 +22,7 @@ from jaxgpt.model.costs import Outline
 from jaxgpt.optim.step import Learner, check_batch
 from jaxgpt.runs.checkpoints import saved_steps
 from jaxgpt.runs.folder import Record, check_same_config, check_same_data, earlier_record
+from jaxgpt.runs.tracking import check_tracking
 from jaxgpt.sharding import Layout, batch_shards, make_mesh
 from jaxgpt.tokenizer import Pretrained, Tokenizer, read_tokenizer
 from jaxgpt.tokenizer.bpe import bpe_size
@@ -77,6 +78,7 @@ class Start:
 
 def settled(config: Config, folder: Path) -> Start:
     config, earlier, base = from_dict(to_dict(config)), earlier_record(folder), None
+    check_tracking(config)
     # Learning it again would be slow, and another version of the library might learn another.
     tokenizer = read_tokenizer(folder) if earlier and bpe_size(config.data.tokenizer) else None
     if config.init_from:

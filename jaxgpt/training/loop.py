@@ -20,6 +20,7 @@ from jaxgpt.optim.optimizers import schedule
 from jaxgpt.optim.step import Metrics, State, mean_of
 from jaxgpt.runs.checkpoints import Saver, saved_steps
 from jaxgpt.runs.metrics import MetricsWriter
+from jaxgpt.runs.tracking import tracking
 from jaxgpt.sharding import Tree, batch_shards, place
 from jaxgpt.training.job import Job
 from jaxgpt.training.profile import profiled
@@ -44,7 +45,8 @@ class Loop:
         self.vote, self.stopped_by, self.save_is_overdue = Vote(self.learner.layout.mesh), 0, False
 
         self.stop = resources.enter_context(stop_requests())
-        self.metrics = resources.enter_context(contextlib.closing(MetricsWriter(job.folder, step)))
+        send = resources.enter_context(tracking(job.config, job.folder, job.corpus.digests))
+        self.metrics = resources.enter_context(contextlib.closing(MetricsWriter(job.folder, step, send)))
         saver = Saver(job.folder, self.learner.layout, self.train.keep, self.metrics.val_losses)
         self.saver = resources.enter_context(contextlib.closing(saver))
         self.meter = resources.enter_context(contextlib.closing(Meter(job, step)))

@@ -1,0 +1,138 @@
+"""The manual and the examples, run as they are written but small."""
+
+import json
+import re
+import runpy
+import shlex
+import sys
+import types
+from pathlib import Path
+
+import chex
+import numpy as np
+import pytest
+
+import jaxgpt
+from jaxgpt import config, main
+from jaxgpt.cli.arguments import parse, take_overrides
+from jaxgpt.plan.planner import plan
+from jaxgpt.runs import plot
+from jaxgpt.runs.metrics import read_metrics
+from tests.conftest import skipped_if_offline
+from tests.helpers import prose, small_run, untimed
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "BUILD_NOTES.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+
+
+def commands(page):
+    """Less the program's name, and with what stands in square brackets."""
+    lines = [line for block in blocks(page, "sh") for line in block.replace("\\\n", "").splitlines()]
+    words = [shlex.split(re.sub(r"\[(--[^]]*)\]", r"\1", line), comments=True) for line in lines]
+    return [line[1:] for line in words if line and line[0] in ("jaxgpt", "launch/run.sh", "launch/gpus.sh")]
+
+
+def test_the_config_page_is_that_of_the_code():
+    assert runpy.run_path(ROOT / "docs/make_config.py")["page"]() == (ROOT / "docs/config.md").read_text("utf-8")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere_and_commands_have_real_flags_and_fields(page, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / path if path else page
+        assert target.exists()
+        headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+    for words in commands(page):
+        flags = main.COMMANDS["train" if words[0].startswith("-") else words[0]].FLAGS
+        changes, others = take_overrides(words)
+        flags.unparse_flags()
+        parse(flags, others)
+        if "config" in flags and flags.config:
+            config.override(config.load_experiment(flags.config), changes)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", ["README.md", "docs/data.md", "docs/finetuning.md", "docs/generation.md"])
+def test_the_pages_run(page, tmp_path, monkeypatch):
+    """Each model is cut down, each hub model is a small one of ours, and each file that a page names is made."""
+    monkeypatch.chdir(tmp_path)
+    chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+    files = dict.fromkeys(["books/a.txt", "src/a.py", "notes.txt", "test.txt"], prose(300))
+    files |= {
+        "poems.jsonl": "".join(json.dumps({"text": prose(3, n)}) + "\n" for n in range(99)),
+        "questions.txt": "The",
+    }
+    files |= {"answers.csv": "prompt,response\nHi, you", "chats.jsonl": json.dumps({"messages": chat})}
+    for name, text in files.items():
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text(text)
+    start = jaxgpt.train(small_run("chats.jsonl", model__context=64, train__steps=1), "start").workdir
+    small = {"train.steps": 2, "train.batch": 2, "mesh.data": 1, "train.eval_tokens": 64}
+
+    def cut_down(text):
+        return re.sub(r"MODEL|(openai-community|distilbert|HuggingFaceTB)/[\w.-]+", str(start), text)
+
+    monkeypatch.setattr(sys, "stdin", types.SimpleNamespace(isatty=lambda: False, readline=lambda: ""))
+    with skipped_if_offline():
+        for n, words in enumerate(commands(ROOT / page)):
+            words = [cut_down(word) for word in words]
+            if words[0].startswith("-"):
+                sizes = {} if "finetune" in words[0] else {"model.layers": 1, "model.context": 32}
+                words += [f"--config.{name}={value}" for name, value in (small | sizes).items()]
+                words += [f"--workdir={n}"] * Path("runs", Path(words[0][9:]).stem).exists()
+            assert main.main(["jaxgpt", *words]) == 0, words
+        for block in blocks(ROOT / page, "python"):
+            exec(cut_down(block).replace('"train.steps": 200', '"train.steps": 2, "mesh.data": 1'), {})
+
+
+def test_new_parts_train_shard_resume_decode_and_plan(text_file, tmp_path):
+    changes = {"data.source": text_file, "model.layers": 1, "model.width": 32, "model.context": 32, "train.steps": 6}
+    changes |= {
+        "train.log_every": 1,
+        "train.eval_every": 3,
+        "optimizer.floor": 1,
+        "optimizer.warmup": 0,
+        "mesh.data": 1,
+    }
+    own = config.override(config.load_experiment(str(ROOT / "examples/own_parts.py")), changes)
+    jaxgpt.train(own, tmp_path / "whole")
+    jaxgpt.train(config.override(own, {"train.steps": 3}), tmp_path / "parts")
+    jaxgpt.train(config.override(own, {"mesh.data": 1, "mesh.fsdp": 2, "mesh.tensor": 2}), tmp_path / "parts")
+    chex.assert_trees_all_close(untimed(tmp_path / "parts"), untimed(tmp_path / "whole"), rtol=2e-3)
+
+    lm = jaxgpt.load(tmp_path / "parts", dtype="float32")
+    assert 0.1 < lm.weights["block_0"]["attention"]["gate"]["kernel"].std() < 0.25  # as Flax draws it
+    assert lm.generate("The", max_new_tokens=20) == lm.generate("The", max_new_tokens=20, cache=False)
+    assert plan(own, "cpu")["kv_cache_bytes_per_token"] == 32 * 4
+
+
+def test_a_loop_of_ones_own_learns_and_writes(text_file):
+    loss, text = runpy.run_path(ROOT / "examples/own_loop.py")["main"](str(text_file), 100)
+    assert loss < 0.5 and text.startswith(("The cat", "The moon")) and len(text) == 52
+
+
+def test_a_sweep_is_drawn_in_one_picture_and_sent_only_where_asked(text_file, tmp_path, monkeypatch, capsys):
+    sent = []
+    run = types.SimpleNamespace(log=sent.append, config=types.SimpleNamespace(update=lambda *a, **k: None))
+    run.define_metric = run.finish = lambda *a, **k: None
+    service = types.SimpleNamespace(init=lambda **named: run, Settings=dict, __spec__=True)
+    monkeypatch.setitem(sys.modules, "wandb", service)
+    for rate, project in ((0.001, None), (0.01, "sweeps")):
+        jaxgpt.train(small_run(text_file, optimizer__lr=rate, train__wandb=project), tmp_path / f"lr_{rate}")
+    assert sent == (lines := read_metrics(tmp_path / "lr_0.01"))
+
+    capsys.readouterr()
+    assert main.main(["jaxgpt", "plot", *map(str, tmp_path.glob("lr_*")), f"--out={tmp_path}/a.svg", "--json"]) == 0
+    runs = json.loads(capsys.readouterr().out)["runs"]
+    assert runs["lr_0.01"]["val_loss"] == lines[-1]["val_loss"] < runs["lr_0.001"]["val_loss"]
+    assert all(name in (tmp_path / "a.svg").read_text("utf-8") for name in runs)
+
+    lines = [{"step": step, "tokens": 100 * step, "tokens_per_s": speed} for step, speed in ((1, 1), (3, 50), (5, 200))]
+    places = [plot._places(lines, [0, 2, 5], by) for by in plot.AXES]
+    np.testing.assert_allclose(places, [[0, 2, 5], [0, 200, 500], [0, 4, 7]])
