@@ -23,6 +23,6 @@ def get_config() -> Config:
             zero_outputs=True,
         ),
         data=Data(tokenizer="bytes"),
-        train=Train(steps=600, batch=24, eval_tokens=32_768, eval_every=150),
+        train=Train(steps=800, batch=16, eval_tokens=32_768, log_every=20, eval_every=200),
         optimizer=Muon(iterations=3),
     )

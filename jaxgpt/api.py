@@ -161,6 +161,8 @@ class LanguageModel:
         if isinstance(draft, LanguageModel):
             check_draft(self.source, draft.source)
             return draft
+        if not isinstance(draft, str | os.PathLike):
+            raise UserError(f"draft cannot be {draft!r}. Give lookup, mtp, a model's name or a loaded model.")
         if (name := os.fspath(draft)) not in self._drafts:
             check_draft(self.source, source := open_model(name))
             dtype, mesh = self.model.kernels.dtype, Mesh(**self.mesh.shape)

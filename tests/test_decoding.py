@@ -11,7 +11,7 @@ from jaxgpt import config, main
 from jaxgpt.cli import models
 from jaxgpt.errors import UserError
 from jaxgpt.generate import choices, decoding, loop
-from jaxgpt.kernels.matrices import Quantized
+from jaxgpt.kernels.matrices import Quantized, Transposed
 from jaxgpt.tokenizer import Bytes, Chars
 from jaxgpt.tokenizer.chat import for_chat
 from tests.helpers import BASE, MODELS, language_model
@@ -83,6 +83,7 @@ def test_drafts_that_cannot_work_are_refused():
     lm = language_model(BASE)
     for options, message in [
         ({"draft": language_model(dataclasses.replace(BASE, vocab=257), Bytes())}, "another vocabulary"),
+        ({"draft": True}, "Give lookup"),
         ({"draft": "mtp"}, "no head"),
         ({"draft": "./typo"}, "no folder"),
         ({"draft": "lookup", "cache": False}, "no draft with no cache"),
@@ -92,7 +93,7 @@ def test_drafts_that_cannot_work_are_refused():
             lm.generate("a", **options)
 
 
-@pytest.mark.parametrize("rows", [1, 7])
+@pytest.mark.parametrize("rows", [1, 7, 70])
 def test_an_int8_product_loses_only_what_rounding_the_matrix_does(rows):
     rng = np.random.default_rng(0)
     matrix_OI, x_NI = rng.normal(size=(40, 96)) * rng.lognormal(size=96), rng.normal(size=(rows, 96)).astype(np.float32)
@@ -101,6 +102,14 @@ def test_an_int8_product_loses_only_what_rounding_the_matrix_does(rows):
     assert np.linalg.norm(quantized.whole().T - matrix_OI) < 0.01 * np.linalg.norm(matrix_OI)
     right = x_NI.astype(np.float64) @ np.asarray(quantized.whole(), np.float64)
     assert np.linalg.norm(quantized.after(x_NI) - right) < 2e-3 * np.linalg.norm(right)
+
+
+def test_in_bf16_a_lone_rows_logits_are_those_of_a_batch():
+    rng = np.random.default_rng(0)
+    head, x_ND = (jax.numpy.asarray(rng.normal(size=shape), "bfloat16") for shape in ((40, 96), (2, 96)))
+    right = np.asarray(x_ND, np.float64) @ np.asarray(head, np.float64).T
+    for rows in (1, 2):
+        np.testing.assert_allclose(Transposed(head).after(x_ND[:rows], np.float32), right[:rows], atol=1e-4)
 
 
 @pytest.mark.parametrize("name", ["llama", "untied_average"])

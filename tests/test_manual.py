@@ -58,7 +58,9 @@ def test_links_lead_somewhere_and_commands_have_real_flags_and_fields(page, monk
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", ["README.md", "docs/data.md", "docs/finetuning.md", "docs/generation.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/data.md", "docs/finetuning.md", "docs/generation.md", "docs/training.md"]
+)
 def test_the_pages_run(page, tmp_path, monkeypatch):
     """Each model is cut down, each hub model is a small one of ours, and each file that a page names is made."""
     monkeypatch.chdir(tmp_path)
@@ -85,7 +87,9 @@ def test_the_pages_run(page, tmp_path, monkeypatch):
             if words[0].startswith("-"):
                 sizes = {} if "finetune" in words[0] else {"model.layers": 1, "model.context": 32}
                 words += [f"--config.{name}={value}" for name, value in (small | sizes).items()]
-                words += [f"--workdir={n}"] * Path("runs", Path(words[0][9:]).stem).exists()
+                words += [f"--workdir={n}"] * (
+                    Path("runs", Path(words[0][9:]).stem).exists() and "--workdir" not in str(words)
+                )
             assert main.main(["jaxgpt", *words]) == 0, words
         for block in blocks(ROOT / page, "python"):
             exec(cut_down(block).replace('"train.steps": 200', '"train.steps": 2, "mesh.data": 1'), {})

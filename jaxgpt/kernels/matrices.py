@@ -8,6 +8,8 @@ import jax.numpy as jnp
 
 from jaxgpt.kernels.products import Matrix, product
 
+FEW_ROWS = 64  # for more, writing a matrix out as floats costs a CPU less than twice the rows do
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +48,8 @@ class Quantized(Matrix):
         def widening(scaled_NI: jax.Array, values_OI: jax.Array) -> jax.Array:
             return Transposed(values_OI).after(scaled_NI.astype(x_NI.dtype), jnp.float32)
 
-        y_NO = jax.lax.platform_dependent(x_NI * self.scales_I, self.values_OI, cpu=_in_integers, default=widening)
+        on_cpu = _in_integers if len(x_NI) <= FEW_ROWS else widening
+        y_NO = jax.lax.platform_dependent(x_NI * self.scales_I, self.values_OI, cpu=on_cpu, default=widening)
         return (y_NO * self.scales_O).astype(result or x_NI.dtype)
 
 
@@ -55,11 +58,13 @@ def _in_integers(x_NI: jax.Array, values_OI: jax.Array) -> jax.Array:
     unit_N1 = jnp.abs(x_NI).max(axis=1, keepdims=True) / (127 * 128) + 1e-30
     whole_NI = (x_NI / unit_N1).astype(jnp.int32)
     both_MI = jnp.concatenate([whole_NI >> 7, whole_NI & 127]).astype(jnp.int8)
-    if len(both_MI) <= 4:  # the library repacks its right operand at every call
-        y_MO = product("OI,MI->OM", values_OI, both_MI, jnp.int32).T
+    if (
+        len(both_MI) <= 4
+    ):  # the library repacks its right operand at every call. XLA would undo a transpose of the bare product
+        y_MO = product("OI,MI->OM", values_OI, both_MI, jnp.int32).astype(jnp.float32).T
     else:
-        y_MO = product("MI,OI->MO", both_MI, values_OI, jnp.int32)
-    high_NO, low_NO = jnp.split(y_MO.astype(jnp.float32), 2)
+        y_MO = product("MI,OI->MO", both_MI, values_OI, jnp.int32).astype(jnp.float32)
+    high_NO, low_NO = jnp.split(y_MO, 2)
     return (128 * high_NO + low_NO) * unit_N1
 
 
