@@ -33,6 +33,7 @@ RACE = flags.DEFINE_enum("race", None, ["cpu", "gpu"], "Default: by the device."
 
 Changes = dict[str, object]
 SEEDS = (0, 1, 2)
+NANOGPT = "nanoGPT's recipe"  # in torch_gpt.py
 
 
 class Side(NamedTuple):
@@ -55,10 +56,10 @@ def sides(on_gpu: bool) -> dict[str, Side]:
     if not on_gpu:
         return {
             "jaxgpt": ours("char_speedrun"),
-            "nanoGPT": Side(peer(run_baseline, "char_cpu"), settings(12, 1e-3, 0.05)),
+            NANOGPT: Side(peer(run_baseline, "char_cpu"), settings(12, 1e-3, 0.05)),
         }
     plain = settings(16, 9e-4, 0.05) | {"model.bias": False, "optimizer.floor": 0.1}
-    found = {"jaxgpt": ours("speedrun", 16), "nanoGPT": Side(peer(run_baseline, "gpt2_small"), plain)}
+    found = {"jaxgpt": ours("speedrun", 16), NANOGPT: Side(peer(run_baseline, "gpt2_small"), plain)}
     if PEER.value:
         found["nanochat"] = Side(
             peer(functools.partial(run_nanochat, PEER.value), "speedrun"), settings(16, 0.007, 0.03)
@@ -124,7 +125,7 @@ def main(argv: list[str]) -> None:
         around = runs[1].whole_seconds - runs[1].seconds()
         print(f"jaxgpt trains for {runs[1].seconds():.1f} s of that process, and takes {around:.1f} s for all else.")
         curves["jaxgpt" if on_gpu else "jaxgpt, after its start-up and all else"] = (0 if on_gpu else around, curve)
-        curves[f"{name}, training alone"] = (0, theirs)
+        curves[f"{name} in PyTorch, training alone"] = (0, theirs)
     if PLOT.value:
         plot(curves, target, hardware(gpu))
 

@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+import re
 
 import pyarrow
 import pyarrow.parquet
@@ -38,6 +39,7 @@ def test_every_form_gives_the_same_token_files(tmp_path):
         "commas.csv": table(DOCUMENTS),
         "Excel.CSV": "\ufeff\r\n" + table(DOCUMENTS, ";", ("ID", " TEXT")) + ";\r\n\r\n",
         "one column.csv": table(DOCUMENTS, ";", ("text",)),
+        "typed.csv": "sep=,\n" + re.sub(r"(?m)^(id|\d),", r"\1, ", table(DOCUMENTS)),
         "tabs.tsv": table(DOCUMENTS, "\t"),
     }
     for name, text in texts.items():

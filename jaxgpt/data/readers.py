@@ -157,13 +157,13 @@ class Reader:
 
     def _table(self, path: Path, only: Sequence[str]) -> Iterator[Record]:
         """The first line that is not blank names the columns, and shows what parts them."""
-        lines, ahead = itertools.tee(line for _, line in self.lines(path))
-        header = next((line for line in ahead if line.strip(",; \t\n")), "")
+        # Excel's `sep=;` counts as a blank line.
+        lines, ahead = itertools.tee("\n" if n == 1 and re.fullmatch("sep=.\n", x) else x for n, x in self.lines(path))
+        header = re.sub('"[^"]*"', "x", next((line for line in ahead if line.strip(",; \t\n")), ""))
         del ahead  # or every line would be kept for it
-        # A header with no separator is one column, in which a comma is text.
-        separator = max("\x1f\t;,", key=re.sub('"[^"]*"', "", header).count)
+        separator = max("\x1f\t;,", key=header.count)  # a header with none is one column, in which a comma is text
         csv.field_size_limit(max(RECORD_LIMIT, csv.field_size_limit()))
-        rows = csv.reader(lines, delimiter=separator, strict=True)
+        rows = csv.reader(lines, delimiter=separator, skipinitialspace=f"{separator} " in header, strict=True)
         names: list[str] = []
         where = f"{path}, line 1"
         try:

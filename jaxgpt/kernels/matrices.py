@@ -28,34 +28,58 @@ class Transposed(Matrix):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Quantized(Matrix):
-    """Whole numbers from -127 to 127, times a scale for their input and one for their output."""
+    """Whole numbers from -127 to 127, times a scale for each output."""
 
     values_OI: jax.Array
-    scales_I: jax.Array
     scales_O: jax.Array
 
     @classmethod
     def of(cls, matrix_OI: jax.Array) -> "Quantized":
-        matrix_OI = matrix_OI.astype(jnp.float32)
-        scales_I = jnp.sqrt(jnp.square(matrix_OI).mean(axis=0)) + 1e-20
-        scales_O = jnp.abs(matrix_OI / scales_I).max(axis=1) / 127 + 1e-20
-        return cls(jnp.round(matrix_OI / scales_I / scales_O[:, None]).astype(jnp.int8), scales_I, scales_O)
+        scales_O = jnp.abs(matrix_OI).max(axis=1).astype(jnp.float32) / 127 + 1e-20
+        return cls(jnp.round(matrix_OI / scales_O[:, None]).astype(jnp.int8), scales_O)
 
     def whole(self) -> jax.Array:
-        return (self.values_OI * self.scales_I * self.scales_O[:, None]).T
+        return self.values_OI.T * self.scales_O
 
     def after(self, x_NI: jax.Array, result: Any = None) -> jax.Array:
-        def widening(scaled_NI: jax.Array, values_OI: jax.Array) -> jax.Array:
-            return Transposed(values_OI).after(scaled_NI.astype(x_NI.dtype), jnp.float32)
+        def widening(x_NI: jax.Array, values_OI: jax.Array) -> jax.Array:
+            return Transposed(values_OI).after(x_NI, jnp.float32)
 
         on_cpu = _in_integers if len(x_NI) <= FEW_ROWS else widening
-        y_NO = jax.lax.platform_dependent(x_NI * self.scales_I, self.values_OI, cpu=on_cpu, default=widening)
+        y_NO = jax.lax.platform_dependent(x_NI, self.values_OI, cpu=on_cpu, default=widening)
         return (y_NO * self.scales_O).astype(result or x_NI.dtype)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Standardised(Matrix):
+    """Quantized only once each input's weights have a mean of 0 and a spread of 1.
+
+    A head needs that. A few of its inputs are hundreds of times the others, and their weights hardly differ.
+    """
+
+    rest: Quantized
+    means_I: jax.Array
+    spreads_I: jax.Array
+
+    @classmethod
+    def of(cls, matrix_OI: jax.Array) -> "Standardised":
+        matrix_OI = matrix_OI.astype(jnp.float32)
+        is_real_O1 = matrix_OI.any(axis=1, keepdims=True)  # padding would widen the spreads
+        means_I, spreads_I = matrix_OI.mean(axis=0, where=is_real_O1), matrix_OI.std(axis=0, where=is_real_O1) + 1e-20
+        return cls(Quantized.of((matrix_OI - means_I) / spreads_I), means_I, spreads_I)
+
+    def whole(self) -> jax.Array:
+        return self.rest.whole() * self.spreads_I[:, None] + self.means_I[:, None]
+
+    def after(self, x_NI: jax.Array, result: Any = None) -> jax.Array:
+        y_NO = self.rest.after((x_NI * self.spreads_I).astype(x_NI.dtype), jnp.float32)
+        return (y_NO + (x_NI * self.means_I).sum(axis=1, keepdims=True)).astype(result or x_NI.dtype)
 
 
 def _in_integers(x_NI: jax.Array, values_OI: jax.Array) -> jax.Array:
     """A CPU would write the matrix out as floats first. Instead each input becomes two int8, which hold 15 bits."""
-    unit_N1 = jnp.abs(x_NI).max(axis=1, keepdims=True) / (127 * 128) + 1e-30
+    unit_N1 = jnp.abs(x_NI).max(axis=1, keepdims=True).astype(jnp.float32) / (127 * 128) + 1e-30
     whole_NI = (x_NI / unit_N1).astype(jnp.int32)
     both_MI = jnp.concatenate([whole_NI >> 7, whole_NI & 127]).astype(jnp.int8)
     if (

@@ -5,7 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from jaxgpt.kernels.matrices import Joined, Quantized, Transposed
+from jaxgpt.kernels.matrices import Joined, Quantized, Standardised, Transposed
 from jaxgpt.kernels.products import Matrix
 from jaxgpt.sharding import Layout, Tree
 
@@ -34,7 +34,7 @@ def for_serving(weights: Tree, specs: Tree, layout: Layout, *, int8: bool) -> Tr
 
     weights = in_module(weights, specs)
     if int8 and "block_0" in weights:  # a tied table stays too, since looking up a row reads little of it
-        weights["int8_head"] = jax.jit(Quantized.of)(weights.pop("head", weights["tokens"]))
+        weights["int8_head"] = jax.jit(Standardised.of)(weights.pop("head", weights["tokens"]))
     return weights
 
 
