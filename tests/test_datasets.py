@@ -1,17 +1,15 @@
 """hf://datasets, against a stand-in for the hub on loopback."""
 
-import functools
 import hashlib
 import http.server
 import json
-import threading
 import urllib.parse
 
-import huggingface_hub
 import pytest
 
 from jaxgpt.errors import UserError
 from tests.test_data import corpus_of, documents_of
+from tests.test_hub import standing_in
 
 NAME, COMMIT = "someone/stories", "b" * 40
 FILES = {
@@ -58,20 +56,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
 
 @pytest.fixture
 def go_offline(tmp_path, monkeypatch):
-    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    for name in ("HfFileSystem", "hf_hub_download"):
-        local = functools.partial(getattr(huggingface_hub, name), endpoint=f"http://127.0.0.1:{server.server_port}")
-        monkeypatch.setattr(huggingface_hub, name, local)
-    for name, value in (("CACHE", str(tmp_path)), ("DISABLE_IMPLICIT_TOKEN", True), ("OFFLINE", False)):
-        monkeypatch.setattr(huggingface_hub.constants, f"HF_HUB_{name}", value)
-
-    def stop():
-        server.shutdown()
-        server.server_close()
-
-    yield stop
-    stop()
+    yield from standing_in(Hub, tmp_path, monkeypatch)
 
 
 def documents(path):

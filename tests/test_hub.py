@@ -43,16 +43,15 @@ class Hub(http.server.BaseHTTPRequestHandler):
         pass
 
 
-@pytest.fixture
-def go_offline(tmp_path, monkeypatch):
-    server = http.server.HTTPServer(("127.0.0.1", 0), Hub)
+def standing_in(handler, cache, monkeypatch):
+    """Points the client at `handler`, and yields the function that takes it offline."""
+    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler)
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    for name in ("hf_hub_url", "hf_hub_download"):
+    for name in ("hf_hub_url", "hf_hub_download", "HfFileSystem"):
         local = functools.partial(getattr(huggingface_hub, name), endpoint=f"http://127.0.0.1:{server.server_port}")
         monkeypatch.setattr(huggingface_hub, name, local)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+    for name, value in (("CACHE", str(cache)), ("DISABLE_IMPLICIT_TOKEN", True), ("OFFLINE", False)):
+        monkeypatch.setattr(huggingface_hub.constants, f"HF_HUB_{name}", value)
 
     def stop():
         server.shutdown()
@@ -60,6 +59,11 @@ def go_offline(tmp_path, monkeypatch):
 
     yield stop
     stop()
+
+
+@pytest.fixture
+def go_offline(tmp_path, monkeypatch):
+    yield from standing_in(Hub, tmp_path, monkeypatch)
 
 
 @pytest.mark.parametrize(
