@@ -78,7 +78,9 @@ def open_model(name: str, checkpoint: str | int = "latest") -> Source:
         return _open_run(name, checkpoint)
     files = ModelFiles(name)
     if not (fields := files.read_json(CONFIG)):
-        raise UserError(f"{name} is not a run folder or a Hugging Face model: it has no {CONFIG}.")
+        inside = [str(path.parent) for path in sorted(Path(name).expanduser().glob(f"*/{CONFIG}"))[:3]]
+        way_out = f" Did you mean {' or '.join(inside)}?" * bool(inside)
+        raise UserError(f"{name} is not a run folder or a Hugging Face model: it has no {CONFIG}.{way_out}")
     if "format_version" in fields:
         return _open_run(name, checkpoint)
     if checkpoint != "latest":

@@ -20,11 +20,16 @@ COMMANDS = {
 
 
 def main(argv: list[str]) -> int:
-    arguments = argv[1:] or ["--help"]
+    arguments = [*argv[2:], "--help"] if argv[1:2] in ([], ["help"]) else argv[1:]
+    if arguments == ["--version"]:
+        from importlib.metadata import version
+
+        print(f"jaxgpt {version('jaxgpt')}, jax {version('jax')}")
+        return 0
     name = "train" if arguments[0].startswith("-") else arguments.pop(0)
     try:
         if name not in COMMANDS:
-            raise UserError(f"There is no command {name!r}. {suggest(name, COMMANDS)}")
+            raise UserError(f"There is no command {name!r}. {suggest(name, COMMANDS)}\nTo train, use --config=NAME.")
         command = COMMANDS[name]
         if {"-h", "--help"} & set(arguments):
             print(help_text(command.__doc__ or "", command.FLAGS))

@@ -22,10 +22,21 @@ def parse(values: flags.FlagValues, arguments: list[str]) -> list[str]:
     try:
         return values(["jaxgpt", *arguments])[1:]
     except flags.UnrecognizedFlagError as error:
-        known = [f"--{name}" for name in values]
-        raise UserError(f"There is no flag --{error.flagname}. {suggest(f'--{error.flagname}', known)}") from None
+        name, known = error.flagname, [f"--{name}" for name in values]
+        fields = _fields_named(name.replace("-", "_")) if "config" in values else []
+        way_out = f"Did you mean {' or '.join(fields)}?" if fields else suggest(f"--{name}", known)
+        raise UserError(f"There is no flag --{name}. {way_out}") from None
     except flags.Error as error:
         raise UserError(f"{str(error).rstrip('.')}. See --help.") from None
+
+
+def _fields_named(name: str) -> list[str]:
+    """The overrides that a bare --steps or --data may stand for."""
+    from jaxgpt.config import Config, to_dict
+    from jaxgpt.config.codec import flatten
+
+    paths = [path for path in flatten(to_dict(Config())) if name in (path, path.rpartition(".")[2])]
+    return [f"--config.{path}" for path in (["data.source"] if name == "data" else paths)]
 
 
 def help_text(usage: str, values: flags.FlagValues) -> str:

@@ -38,9 +38,8 @@ cluster.define_flags(FLAGS)
 def main(arguments: list[str]) -> int:
     overrides, arguments = take_overrides(arguments)
     if words := parse(FLAGS, arguments):
-        raise UserError(
-            f"Training takes only flags, and {words[0]!r} is not one. Quote a glob, so that it stays whole."
-        )
+        way_out = "Quote a glob, so that it stays whole." if FLAGS.config else f"Did you mean --config={words[0]}?"
+        raise UserError(f"Training takes only flags, and {words[0]!r} is not one. {way_out}")
     if not FLAGS.config:
         raise UserError("Name an experiment, as in: jaxgpt --config=tiny. See jaxgpt --help.")
 

@@ -97,7 +97,7 @@ class Reader:
                     line += text.count("\n", 0, at)
                     raise UserError(
                         f"{path}, line {line}: {cause}this is not {self.encoding.upper()} text. "
-                        "Name its encoding with --encoding or data.encoding, such as cp1252 or utf-16."
+                        "Save it as plain text, or name its encoding with --encoding or data.encoding, such as cp1252."
                     )
                 yield line, text
                 line += text.count("\n")
@@ -237,5 +237,8 @@ def _name_of(field: str, names: Sequence[str], where: str) -> str:
     if (name := find_field(field, names)) is None:
         count = "more than one" if field.lower() in [name.strip().lower() for name in names] else "no"
         known = ", ".join(name[:40] for name in names[:30]) or "none"
-        raise UserError(f"{where} has {count} field {field!r}; it has {known}. Name one with --field, or data.field.")
+        raise UserError(
+            f"{where} has {count} field {field!r}; it has {known}.\n"
+            "Name one with --field or data.field, or two for a prompt and its response, as in question,answer."
+        )
     return name

@@ -48,7 +48,8 @@ def locate(source: str) -> Found:
         raise UserError(f"{source} is only partly prepared. Run its `jaxgpt prepare` again, which carries on.")
     matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))
     if not source or not matches:
-        raise UserError(f"Nothing matches {source!r}. Give a file, a folder or a quoted glob.")
+        several = """ In a config, write several as '["a.txt", "b.txt"]'.""" * ("," in source)
+        raise UserError(f"Nothing matches {source!r}. Give a file, a folder or a quoted glob.{several}")
     within = {match: _in_folder(match) for match in matches if match.is_dir()}
     # A recursive glob matches a file, and also the folders above it.
     files = list(

@@ -28,7 +28,7 @@ def plot_runs(folders: Sequence[Path], out: Path, by: str = "step") -> dict[str,
     runs = dict(zip(_names(folders), map(read_metrics, folders), strict=True))
     for folder, lines in zip(folders, runs.values(), strict=False):
         if not series(lines, "loss"):
-            raise UserError(f"{folder} has no {METRICS} with a loss in it. Name the folder of a training run.")
+            raise UserError(f"{folder} has no {METRICS} with a loss in it. Name run folders, as in runs/*.")
 
     from matplotlib.figure import Figure  # slow, and needed only at the end of a run
     from matplotlib.ticker import EngFormatter, MaxNLocator

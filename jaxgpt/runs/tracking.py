@@ -27,7 +27,7 @@ def tracking(config: Config, folder: Path, digests: dict[str, str]) -> Iterator[
 
     (local := cache_folder("wandb")).mkdir(parents=True, exist_ok=True)
     identity = digest_of(str(folder.resolve()), digests, config.model, config.optimizer, config.train.seed)
-    settings = wandb.Settings(console="off", disable_git=True, disable_code=True, x_disable_meta=True)
+    settings = wandb.Settings(console="off", quiet=True, disable_git=True, disable_code=True, x_disable_meta=True)
     try:
         names = {"project": config.train.wandb, "name": folder.resolve().name, "id": identity}
         run = wandb.init(**names, resume="allow", dir=local, settings=settings)
