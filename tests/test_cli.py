@@ -57,7 +57,6 @@ def test_a_moved_folder_generates_alone(unbroken, tmp_path):
         (["train", "tiny"], "Did you mean --config=tiny"),
         (["--config=tiny", "--lr=0.1"], "Did you mean --config.optimizer.lr"),
         (["--config=tiny", "--data=a.txt"], "Did you mean --config.data.source"),
-        (["--config=tiny", "--config.data.source=a.txt,b.txt"], "write several as"),
         (["--workdir=x"], "--config=tiny"),
         (["--config=tinny"], "Did you mean tiny"),
         (["--config=tiny", "--wrkdir=x"], "Did you mean --workdir"),

@@ -77,6 +77,7 @@ def test_any_records_come_back_wherever_the_blocks_end(tmp_path_factory, texts, 
     ("name", "content", "message"),
     [
         ("missing.txt", None, "Nothing matches"),
+        ("a.txt,b.txt", None, "write several as"),
         ("empty.txt", b"", "empty.txt is empty"),
         ("short.txt", b"abc", "too short.*one window needs 5"),
         ("latin.txt", b"fine\nfine\ncaf\xe9", "latin.txt, line 3: this is not UTF-8.*--encoding"),
