@@ -64,6 +64,7 @@ def test_links_lead_somewhere_and_commands_have_real_flags_and_fields(page, monk
 def test_the_pages_run(page, tmp_path, monkeypatch):
     """Each model is cut down, each hub model is a small one of ours, and each file that a page names is made."""
     monkeypatch.chdir(tmp_path)
+    Path("experiments").symlink_to(ROOT / "experiments")
     chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
     files = dict.fromkeys(["books/a.txt", "src/a.py", "notes.txt", "test.txt"], prose(300))
     files |= {
