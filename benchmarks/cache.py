@@ -5,7 +5,7 @@ python benchmarks/cache.py --plot=docs/cache.png
 
 import time
 
-from absl import app, flags
+from absl import app, flags, logging
 from machine import accelerator, hardware
 from matplotlib.figure import Figure
 
@@ -17,6 +17,7 @@ LENGTHS, NEW = (128, 256, 512, 1024), 16
 
 
 def main(argv: list[str]) -> None:
+    logging.set_verbosity(logging.ERROR)
     lm = jaxgpt.load(MODEL.value)
 
     def seconds(length: int, new: int, cache: bool) -> float:

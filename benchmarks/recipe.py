@@ -3,7 +3,7 @@
     python benchmarks/recipe.py --data='books/train_*.parquet'
 
 On a CPU the model, the vocabulary and the run are cut down. The whole recipe also runs for half and twice the steps,
-which gives the time that it needs for any loss.
+which gives the time that it needs for any loss. Here it has every option, hashed bigrams too.
 """
 
 import sys
@@ -41,7 +41,7 @@ def main(argv: list[str]) -> None:
 
     def run(name: str, changes: dict[str, object], steps: int) -> Run:
         print(f"Training {name}", file=sys.stderr)
-        shared = {"data.source": DATA.value, "train.steps": steps, "train.eval_every": steps}
+        shared = {"data.source": DATA.value, "train.steps": steps, "train.eval_every": steps, "model.hashed_order": 2}
         return run_jaxgpt("speedrun", ({"train.batch": 16} if gpu else ON_CPU) | shared | changes)
 
     whole = [run(f"the whole recipe for {n} steps", {}, n) for n in (2 * steps, steps, steps // 2)]

@@ -90,7 +90,7 @@ def test_the_layers_are_the_one_size_of_speedrun():
 
 
 def test_a_profiled_run_of_the_recipe_equals_one_that_is_resumed(text_file, tmp_path, capsys):
-    model = dataclasses.replace(config.presets.fast_model(1), width=32, context=16)
+    model = dataclasses.replace(config.presets.fast_model(1), hashed_order=2, width=32, context=16)
     experiment = dataclasses.replace(small_run(text_file), model=model, optimizer=config.Muon(hold=1.0))
     result = jaxgpt.train(experiment, tmp_path / "whole", profile=True)
     table = capsys.readouterr().err

@@ -51,7 +51,6 @@ def fast_model(layers: int) -> Transformer:
         zero_outputs=True,
         embedding_norm=True,
         shortcuts=True,
-        hashed_order=2,
         logit_cap=15.0,
         **derived,
     )
