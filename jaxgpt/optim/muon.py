@@ -63,7 +63,7 @@ def _together(iterations: int, dtype: str, parts: list[jax.Array]) -> list[jax.A
     )
     if (devices := jax.sharding.get_abstract_mesh().size) > 1:
         x_NIO = resize(x_NIO, (len(x_NIO) + -len(x_NIO) % devices, *x_NIO.shape[1:]))
-        x_NIO = jax.lax.with_sharding_constraint(x_NIO, PartitionSpec(AXES))
+        x_NIO = jax.lax.with_sharding_constraint(_gathered(x_NIO), PartitionSpec(AXES))
     is_wide, (a, b, c) = x_NIO.shape[1] <= x_NIO.shape[2], NEWTON_SCHULZ
     identity = jnp.eye(min(x_NIO.shape[1:]), dtype=dtype)
     for _ in range(iterations):
@@ -71,4 +71,9 @@ def _together(iterations: int, dtype: str, parts: list[jax.Array]) -> list[jax.A
         factor = a * identity + b * gram + c * product("NIJ,NJK->NIK", gram, gram)
         x_NIO = product("NIJ,NJK->NIK", *((factor, x_NIO) if is_wide else (x_NIO, factor)))
     ends = [sum(map(len, parts[: n + 1])) for n in range(len(parts))]
-    return [x.astype(jnp.float32) for x in jnp.split(x_NIO, ends)[:-1]]
+    return [x.astype(jnp.float32) for x in jnp.split(_gathered(x_NIO) if devices > 1 else x_NIO, ends)[:-1]]
+
+
+def _gathered(x_NIO: jax.Array) -> jax.Array:
+    """XLA has no direct way between a split by matrix and one within each. Left to find this one, it warns."""
+    return jax.lax.with_sharding_constraint(x_NIO, PartitionSpec())
