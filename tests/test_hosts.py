@@ -45,7 +45,7 @@ def test_a_run_moves_between_hosts_through_a_stop_and_a_loss_and_equals_one_host
     scored = run_on(2, "eval", folder, f"--data={text_file}", "--limit=9", "--mesh.tensor=2", "--json", devices=2)
     assert json.loads(scored.stdout) == pytest.approx(lm.evaluate("perplexity", text_file, limit=9), rel=1e-4)
     run_on(2, "export", folder, f"--out={tmp_path / 'out'}")
-    table = safetensors.numpy.load_file(tmp_path / "out/model.safetensors")["transformer.wte.weight"]
+    table = safetensors.numpy.load_file(tmp_path / "out/model.safetensors")["model.embed_tokens.weight"]
     chex.assert_trees_all_equal(table, np.asarray(lm.weights["tokens"])[:257])
 
 
