@@ -1,7 +1,12 @@
 """jaxgpt: from a pile of text to a working GPT. `train` makes a run folder and `load` opens any model."""
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:  # for editors and type checkers
+    from jaxgpt.api import export, load
+    from jaxgpt.errors import UserError
+    from jaxgpt.training.run import train
 
 __all__ = ["UserError", "export", "load", "train"]
 

@@ -19,12 +19,12 @@ from jaxgpt.evals.scoring import Scorer, pair_request
 from jaxgpt.evals.tasks import open_task
 from jaxgpt.explain.steps import Explanation, check_size, follow
 from jaxgpt.files import check_unused, local_folder
-from jaxgpt.generate.choices import batches, check_draft, make_draft
+from jaxgpt.generate.choices import batches, open_draft
 from jaxgpt.generate.decoding import Decoder
+from jaxgpt.generate.drafts import Draft, Lookup, OwnHeads, SmallerModel
 from jaxgpt.generate.loop import Memory, Text, Writer, streams
 from jaxgpt.generate.options import Options, read_options
 from jaxgpt.generate.text import Continuation
-from jaxgpt.hardware import memory_bytes
 from jaxgpt.hf.export import write_model
 from jaxgpt.loading import Source, load_weights, named_dtype, open_model
 from jaxgpt.model import Network
@@ -64,11 +64,7 @@ class LanguageModel:
         """One completion for each prompt, which is a text or a list of ids. An empty text starts a new document."""
         chosen = read_options(options)
         texts, writer = self._start([prompts] if isinstance(prompts, str) else prompts, chosen)
-        held = sum(
-            shard.data.nbytes for array in jax.tree.leaves(writer.weights) for shard in array.addressable_shards[:1]
-        )
-        room, platform = (min(hosts.gather(memory_bytes(self.mesh))) - held) / 2, self.mesh.devices.flat[0].platform
-        groups = batches(texts, int(chosen.max_new_tokens), self.model, room, platform)
+        groups = batches(texts, writer)
         with counting("Writing", len(texts), shown=len(groups) > 1) as advance:
             for group in groups:
                 for _ in writer.fill(group, len(groups[0])):
@@ -95,9 +91,7 @@ class LanguageModel:
         if len(kept) < len(messages):
             log(f"The oldest {len(messages) - len(kept)} messages no longer fit the context, and are left out.", "dim")
         chosen = dataclasses.replace(chosen, stop=chosen.stop_strings + turn_starts(tokenizer))
-        return self._stream(
-            ids, chosen, self._chat_memory if chosen.cache and chosen.draft in (None, "lookup") else None
-        )
+        return self._stream(ids, chosen, self._chat_memory)
 
     def logits(self, tokens: Sequence[Sequence[int]] | np.ndarray) -> np.ndarray:
         """Float32 [batch, time, vocabulary], for rows of ids of one length."""
@@ -146,28 +140,25 @@ class LanguageModel:
             gap = self.tokenizer.ends_words and isinstance(prompt, str) and bool(prompt[-1:].strip())
             written = Continuation(self.tokenizer, options.max_new_tokens, options.stop_strings, " " * gap)
             texts.append(Text(row, stream, window if len(row) <= window else self.model.config.context, written))
-        draft, drafter = None, self._drafter(options.draft)
-        if options.draft is not None:
-            draft = make_draft(options.draft, drafter.model, options.draft_tokens)
+        draft, draft_weights = self._draft(options.draft, options.draft_tokens)
         decoder = Decoder(self.model, self._replica.abstract_mesh, self.tokenizer.size, options.cache, draft)
-        weights = (self.weights, None if options.draft in (None, "lookup") else drafter.weights)
-        return texts, Writer(decoder, weights, self._replica, options)
+        return texts, Writer(decoder, (self.weights, draft_weights), self._replica, options)
 
-    def _drafter(self, draft: Any) -> "LanguageModel":
-        """A draft that is given by name is loaded as this model was, once."""
-        if draft in (None, "lookup", "mtp"):
-            check_draft(self.source, draft)
-            return self
-        if isinstance(draft, LanguageModel):
-            check_draft(self.source, draft.source)
-            return draft
-        if not isinstance(draft, str | os.PathLike):
-            raise UserError(f"draft cannot be {draft!r}. Give lookup, mtp, a model's name or a loaded model.")
-        if (name := os.fspath(draft)) not in self._drafts:
-            check_draft(self.source, source := open_model(name))
-            dtype, mesh = self.model.kernels.dtype, Mesh(**self.mesh.shape)
-            self._drafts[name] = load(source, dtype=dtype, quantize=self.quantize, mesh=mesh)
-        return self._drafts[name]
+    def _draft(self, given: Any, count: int | None) -> tuple[Draft | None, Tree]:
+        """With its weights. A model that is given by name is loaded as this one was, once."""
+        name = given.name if isinstance(given, Source) else str(given)
+        loaded = given if isinstance(given, LanguageModel) else self._drafts.get(name)
+        match opened := open_draft(self.source, loaded.source if loaded else given):
+            case "lookup":
+                return Lookup(count or 4), None
+            case "mtp":
+                return OwnHeads(count or 2, self.model), self.weights
+            case Source():
+                if not loaded:
+                    dtype, mesh = self.model.kernels.dtype, Mesh(**self.mesh.shape)
+                    loaded = self._drafts[name] = load(opened, dtype=dtype, quantize=self.quantize, mesh=mesh)
+                return SmallerModel(count or 4, loaded.model), loaded.weights
+        return None, None
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -193,10 +184,11 @@ def load(
     chosen = named_dtype(dtype)
     if quantize not in (None, "int8"):
         raise UserError(f"quantize cannot be {quantize!r}. Give int8, or leave it out.")
-    source = model if isinstance(model, Source) else open_model(os.fspath(model), checkpoint)
+    source = open_model(model, checkpoint)
     keep_compiled_programs()
-    network, weights, specs, layout, whole = load_weights(source, chosen, mesh)
-    return LanguageModel(source, network, for_serving(weights, specs, layout, int8=bool(quantize)), whole, quantize)
+    loaded = load_weights(source, chosen, mesh)
+    weights = for_serving(loaded.weights, loaded.specs, loaded.layout, int8=bool(quantize))
+    return LanguageModel(source, loaded.model, weights, loaded.mesh, quantize)
 
 
 def export(
@@ -209,11 +201,11 @@ def export(
     """Writes a model as a new folder for transformers, and returns the name of its architecture there."""
     out, chosen = local_folder(out), named_dtype(dtype)
     hosts.on_first(lambda: check_unused(out))
-    source = model if isinstance(model, Source) else open_model(os.fspath(model), checkpoint)
+    source = open_model(model, checkpoint)
     if source.step is not None:
         log(f"Using the checkpoint of step {source.step}", "dim")
 
     def weights() -> Tree:
-        return load_weights(source, chosen, None)[1]
+        return load_weights(source, chosen, None).weights
 
     return write_model(out, source.config, source.tokenizer, weights, chosen, source.origin)

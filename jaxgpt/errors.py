@@ -1,12 +1,31 @@
 """The error that a user can put right."""
 
+import contextlib
 import difflib
+import importlib.util
 import math
-from collections.abc import Iterable
+import shlex
+import sys
+from collections.abc import Iterable, Iterator
 
 
 class UserError(Exception):
     """A cause and a way out, in a line or two. The command line prints it with no traceback."""
+
+
+@contextlib.contextmanager
+def located(where: object) -> Iterator[None]:
+    """Puts a file or a line before any mistake that the block finds."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{where}: {error}") from None
+
+
+def require_extra(extra: str, module: str, user: str) -> None:
+    if not importlib.util.find_spec(module):
+        command = shlex.join([sys.executable, "-m", "pip", "install", f"jaxgpt[{extra}]"])
+        raise UserError(f"{user} needs jaxgpt's `{extra}` extra. Install it with:\n{command}")
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

@@ -66,9 +66,10 @@ def appearing_whole(folder: Path) -> Iterator[Path]:
     draft.mkdir(parents=True)
     try:
         yield draft
-        for source, target in (
-            [(path, folder / path.name) for path in draft.iterdir()] if existed else [(draft, folder)]
-        ):
-            source.rename(target)
+        if existed:
+            for path in list(draft.iterdir()):
+                path.rename(folder / path.name)
+        else:
+            draft.rename(folder)
     finally:
         remove()

@@ -17,7 +17,6 @@ from jaxgpt.console import printable
 from jaxgpt.errors import UserError
 from jaxgpt.evals.scoring import Request, pair_request
 
-PROMPTS_A_BATCH = 16
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
@@ -70,17 +69,14 @@ class JaxGptLM(LM):
             settings = json.loads(key)
             if unknown := settings.keys() - {"until", "max_gen_toks", "do_sample", *_SAMPLING}:
                 raise UserError(f"The task asks for {', '.join(sorted(unknown))}, which jaxgpt does not implement.")
-            options = {"temperature": float(settings["do_sample"])} | {
-                k: settings[k] for k in _SAMPLING if k in settings
-            }
+            options = {"temperature": float(settings["do_sample"])}
+            options |= {name: settings[name] for name in _SAMPLING if name in settings}
             most, stop = settings["max_gen_toks"], [text for text in settings["until"] if text]
             room = max(self.context - most, self.context // 2)
-            for first in range(0, len(numbers), PROMPTS_A_BATCH):
-                batch = numbers[first : first + PROMPTS_A_BATCH]
-                prompts = [self.lm.tokenizer.encode_prompt(requests[n].args[0])[-room:] for n in batch]
-                completions = self.lm.generate(prompts, max_new_tokens=most, stop=stop, seed=first, **options)
-                for n, completion in zip(batch, completions, strict=True):
-                    texts[n] = completion.text
+            prompts = [self.lm.tokenizer.encode_prompt(requests[n].args[0])[-room:] for n in numbers]
+            completions = self.lm.generate(prompts, max_new_tokens=most, stop=stop, **options)
+            for n, completion in zip(numbers, completions, strict=True):
+                texts[n] = completion.text
         return texts
 
 

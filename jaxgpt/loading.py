@@ -2,17 +2,17 @@
 
 import dataclasses
 import functools
+import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxgpt import hosts
-from jaxgpt.config import Config, Mesh, Model, Ngram
-from jaxgpt.config.tuning import continued
+from jaxgpt.config import Mesh, Model
 from jaxgpt.errors import UserError, divisors, suggest
 from jaxgpt.hardware import memory_bytes
 from jaxgpt.hf.configs import read_config
@@ -21,13 +21,11 @@ from jaxgpt.hub import CONFIG, ModelFiles
 from jaxgpt.kernels import choose_kernels
 from jaxgpt.model import Network, lora, network
 from jaxgpt.model.costs import Outline
-from jaxgpt.model.ngram import largest_sizes
 from jaxgpt.remote import any_path, is_remote
 from jaxgpt.runs.folder import read_record
 from jaxgpt.runs.metrics import read_metrics, series
 from jaxgpt.sharding import Layout, Tree, for_products, make_mesh
-from jaxgpt.tokenizer import KNOWN_SIZES, Tokenizer, read_tokenizer
-from jaxgpt.tokenizer.bpe import bpe_size
+from jaxgpt.tokenizer import Tokenizer, read_tokenizer
 from jaxgpt.tokenizer.pretrained import read_pretrained
 
 DTYPES = {"float32": jnp.float32, "bfloat16": jnp.bfloat16, "bf16": jnp.bfloat16}
@@ -72,9 +70,11 @@ class Source:
         return ids.tolist()
 
 
-def open_model(name: str, checkpoint: str | int = "latest") -> Source:
-    """`name` is a run folder, a Hugging Face folder or a hub name."""
-    if is_remote(name):
+def open_model(model: str | os.PathLike | Source, checkpoint: str | int = "latest") -> Source:
+    """`model` is a run folder, a Hugging Face folder or a hub name, or is open already."""
+    if isinstance(model, Source):
+        return model
+    if is_remote(name := os.fspath(model)):
         return _open_run(name, checkpoint)
     files = ModelFiles(name)
     if not (fields := files.read_json(CONFIG)):
@@ -106,9 +106,8 @@ def _open_run(name: str, checkpoint: str | int) -> Source:
     if config.lora.rank:
         hosts.on_first(lambda: check_base(folder))
     val_loss = series(read_metrics(folder), "val_loss").get(step)
-    origin = f"Trained with jaxgpt for {step:,} steps" + (
-        f", to a validation loss of {val_loss:.4f}." if val_loss else "."
-    )
+    reached = f", to a validation loss of {val_loss:.4f}" if val_loss else ""
+    origin = f"Trained with jaxgpt for {step:,} steps{reached}."
     if config.init_from:
         origin += f" It started from `{_public(config.init_from)}`, whose licence applies."
 
@@ -122,18 +121,6 @@ def _open_run(name: str, checkpoint: str | int) -> Source:
     return Source(name, config.model, read_tokenizer(folder), read, origin, step, record.window or config.train.length)
 
 
-def described(config: Config, tokens: int = 1) -> Model:
-    """The model that a run would make, with no training. A counted one is as large as `tokens` could make it."""
-    if config.init_from:
-        return continued(open_model(config.init_from, config.init_checkpoint).config, config.model, config.init_from)
-    from jaxgpt.data.corpus import tokenizer_of  # slow to import, and loading a model does not need it
-
-    name = config.data.tokenizer
-    vocab = config.model.vocab or KNOWN_SIZES.get(name) or bpe_size(name) or tokenizer_of(config.data).size
-    model = dataclasses.replace(config.model, vocab=vocab).resolved()
-    return dataclasses.replace(model, sizes=largest_sizes(model, tokens)) if isinstance(model, Ngram) else model
-
-
 def named_dtype(name: Any) -> Any:
     name = name if isinstance(name, str | None) else getattr(name, "__name__", str(name))
     if name is not None and name not in DTYPES:
@@ -141,10 +128,15 @@ def named_dtype(name: Any) -> Any:
     return DTYPES.get(name or "")
 
 
-def load_weights(
-    source: Source, dtype: Any, mesh: Mesh | None
-) -> tuple[Network, Tree, Tree, Layout, jax.sharding.Mesh]:
-    """The model; its weights, their Specs and their layout on one replica of the mesh; and the whole mesh."""
+class Loaded(NamedTuple):
+    model: Network
+    weights: Tree  # as they are stored
+    specs: Tree
+    layout: Layout  # of the weights, on one replica of the mesh
+    mesh: jax.sharding.Mesh
+
+
+def load_weights(source: Source, dtype: Any, mesh: Mesh | None) -> Loaded:
     model = network(source.config, choose_kernels(source.config, jax.devices()[0], dtype))
     # Decoding is bound by reading the matrices, so they are cast once here and not at every token.
     specs = for_products(Outline(model).whole_specs, model.kernels.dtype)
@@ -158,7 +150,8 @@ def load_weights(
         return layout
 
     mesh = mesh or _smallest_mesh(source.name, specs, replica_of)
-    return model, source.read(specs, replica_of(mesh)), specs, replica_of(mesh), make_mesh(mesh, jax.devices())
+    layout = replica_of(mesh)
+    return Loaded(model, source.read(specs, layout), specs, layout, make_mesh(mesh, jax.devices()))
 
 
 def _smallest_mesh(name: str, specs: Tree, replica_of: Callable[[Mesh], Layout]) -> Mesh:
@@ -173,9 +166,8 @@ def _smallest_mesh(name: str, specs: Tree, replica_of: Callable[[Mesh], Layout])
             needed, room = layout.bytes_per_device(specs), WEIGHTS_SHARE * memory_bytes(layout.mesh)
             if needed <= room:
                 # CPU devices share one memory and the same cores, so copies would gain nothing.
-                return dataclasses.replace(
-                    sizes, data=1 if jax.default_backend() == "cpu" and hosts.count() == 1 else None
-                )
+                is_one_cpu = jax.default_backend() == "cpu" and hosts.count() == 1
+                return dataclasses.replace(sizes, data=1 if is_one_cpu else None)
     raise UserError(
         f"The weights of {name} need {needed / 2**30:,.1f} GiB on each device, which has room for "
         f"{room / 2**30:,.1f}. Use --dtype=bfloat16, more devices or a smaller model."

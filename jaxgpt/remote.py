@@ -3,7 +3,6 @@
 import concurrent.futures
 import contextlib
 import glob
-import importlib.util
 import os
 import re
 import threading
@@ -15,7 +14,7 @@ from typing import Any
 
 from jaxgpt.caches import cache_folder, digest_of
 from jaxgpt.console import console, log
-from jaxgpt.errors import UserError, summary
+from jaxgpt.errors import UserError, require_extra, summary
 
 BEAT = 10.0  # seconds between renewals of a lease
 
@@ -30,8 +29,7 @@ def any_path(name: str | os.PathLike) -> Any:
         if re.match(r"\w+://", os.fspath(name)):
             raise UserError(f"{name} is neither a local path nor in gs://, and jaxgpt knows no other kind.")
         return Path(name).expanduser()
-    if not importlib.util.find_spec("gcsfs"):
-        raise UserError(f"{name} needs jaxgpt's `gcs` extra. Install it with: pip install '.[gcs]'")
+    require_extra("gcs", "gcsfs", os.fspath(name))
     import fsspec
     from etils import epath
 

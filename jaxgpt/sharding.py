@@ -35,11 +35,10 @@ def mesh_shape(sizes: config.Mesh, count: int, platform: str) -> tuple[int, ...]
     asked = math.prod(size or 1 for size in vars(sizes).values())
     if count % asked:
         given = " × ".join(f"mesh.{axis}={size}" for axis, size in vars(sizes).items() if (size or 1) > 1)
+        virtual = f"\nTo try it on virtual devices, set JAX_NUM_CPU_DEVICES={asked}." if platform == "cpu" else ""
         raise UserError(
             f"{given} does not fit the {plural(count, f'{platform.upper()} device')}. "
-            f"Make the product {count}, or leave the mesh out."
-            + f"\nTo try it on virtual devices, set JAX_NUM_CPU_DEVICES={asked}."
-            * (platform == "cpu")
+            f"Make the product {count}, or leave the mesh out.{virtual}"
         )
     return (sizes.data or count // asked, sizes.fsdp, sizes.expert, sizes.tensor)
 

@@ -10,13 +10,10 @@ import sys
 from pathlib import Path
 
 import jax.numpy as jnp
-import numpy as np
 import pytest
 
 import jaxgpt
 from jaxgpt import main
-from jaxgpt.hf.export import write_model
-from jaxgpt.loading import load_weights
 from jaxgpt.tokenizer import Bytes
 from tests.helpers import BASE, language_model, small_run
 from tests.processes import flags, run
@@ -132,14 +129,7 @@ def test_control_characters_are_shown_and_not_obeyed(tmp_path, capsys):
         weights["head"][0x1B] = 1
 
     lm = language_model(dataclasses.replace(BASE, vocab=257, tied=False), Bytes(), only_escapes)
-    write_model(
-        tmp_path / "model",
-        lm.model.config,
-        lm.tokenizer,
-        lambda: load_weights(lm.source, np.float32, None)[1],
-        "float32",
-        "",
-    )
+    jaxgpt.export(lm.source, tmp_path / "model")
     words = ["jaxgpt", "generate", str(tmp_path / "model"), "--prompt=é\r\x9b\t", "--max_new_tokens=2"]
     assert main.main(words) == main.main([*words, "--json"]) == 0
     text, document = capsys.readouterr().out.splitlines()

@@ -1,7 +1,5 @@
 """hf://datasets, against a stand-in for the hub on loopback."""
 
-import hashlib
-import http.server
 import json
 import urllib.parse
 
@@ -9,9 +7,9 @@ import pytest
 
 from jaxgpt.errors import UserError
 from tests.test_data import corpus_of, documents_of
-from tests.test_hub import standing_in
+from tests.test_hub import COMMIT, StandIn, standing_in
 
-NAME, COMMIT = "someone/stories", "b" * 40
+NAME = "someone/stories"
 FILES = {
     "README.md": "About",
     "dataset_infos.json": "{}",
@@ -21,8 +19,8 @@ FILES = {
 }
 
 
-class Hub(http.server.BaseHTTPRequestHandler):
-    def answer(self):
+class Hub(StandIn):
+    def text(self):
         url = urllib.parse.urlparse(self.path)
         path = urllib.parse.unquote(url.path)
         if path == f"/api/datasets/{NAME}":
@@ -35,23 +33,10 @@ class Hub(http.server.BaseHTTPRequestHandler):
             return json.dumps(inside) if inside else None
         return FILES.get(path.removeprefix(f"/datasets/{NAME}/resolve/main/"))
 
-    def do_HEAD(self):
-        text = self.answer()
-        self.send_response(404 if text is None else 200)
-        body = (text or "").encode()
-        headers = {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(body).hexdigest(), "Content-Length": len(body)}
-        if text is None:
-            headers["X-Error-Code"] = "EntryNotFound" if NAME in self.path else "RepoNotFound"
-        for header in headers.items():
-            self.send_header(*header)
-        self.end_headers()
-        return body
-
-    def do_GET(self):
-        self.wfile.write(self.do_HEAD())
-
-    def log_message(self, *args):
-        pass
+    def answer(self):
+        if (text := self.text()) is None:
+            return 404, "EntryNotFound" if NAME in self.path else "RepoNotFound", b""
+        return 200, "", text.encode()
 
 
 @pytest.fixture

@@ -11,11 +11,12 @@ import jaxgpt
 from jaxgpt import config, main
 from jaxgpt.cli import models
 from jaxgpt.errors import UserError
-from jaxgpt.generate import choices, decoding, loop
+from jaxgpt.generate import choices, decoding, drafts, loop
 from jaxgpt.kernels.matrices import Quantized, Standardised, Transposed
+from jaxgpt.model import network
 from jaxgpt.tokenizer import Bytes, Chars
 from jaxgpt.tokenizer.chat import for_chat
-from tests.helpers import BASE, MODELS, language_model
+from tests.helpers import BASE, MODELS, full_logits, language_model, large_weights, small_run
 from tests.test_generate import PROMPTS, programs_called
 
 GPT2 = "openai-community/gpt2"
@@ -36,7 +37,7 @@ def disturbed(weights):
     ],
 )
 def test_a_draft_changes_no_token(monkeypatch, name, kind):
-    monkeypatch.setattr(choices.Lookup, "is_promising", lambda self, ids: len(ids) % 7)  # it goes on and off
+    monkeypatch.setattr(drafts.Lookup, "is_promising", lambda self, ids: len(ids) % 7)  # it goes on and off
     model = dataclasses.replace(MODELS[name], mtp_heads=int(kind == "mtp"))
     lm = language_model(model)
     draft = language_model(model, edit=disturbed) if kind == "model" else kind
@@ -49,6 +50,17 @@ def test_a_draft_changes_no_token(monkeypatch, name, kind):
     assert len(set(accepted)) > 2
 
 
+@pytest.mark.parametrize("name", ["gpt2", "speedrun"])
+def test_in_bf16_decoded_tokens_are_within_rounding_of_the_best(name):
+    """A tie may fall either way, so each token is judged by the plain float32 model on the text before it."""
+    lm = language_model(MODELS[name], dtype="bfloat16")
+    ids = lm.tokenizer.encode("abcabcab").tolist()
+    new = lm.generate([ids], max_new_tokens=24, temperature=0, draft="lookup")[0].tokens
+    logits = np.asarray(full_logits(network(lm.model.config), large_weights(lm.model), np.array([ids + new])))[0]
+    logits = logits[len(ids) - 1 : -1]
+    assert len(new) > 8 and np.max(logits.max(axis=1) - logits[np.arange(len(new)), new]) < 0.1 * logits.std()
+
+
 def test_a_perfect_draft_is_always_right():
     lm = language_model(MODELS["speedrun"])
     (row,) = lm.generate("ab", max_new_tokens=10, draft=lm, **SAMPLED)
@@ -59,9 +71,9 @@ def test_lookup_continues_the_longest_match():
     rows = decoding.Rows(
         np.array([[1, 2, 3, 4, 9, 2, 7, 1, 2, 0, 0, 0], [5, 6, 5, 6, *[0] * 8]]), np.array([9, 4]), None, None
     )
-    guessed = choices.Lookup(3).guess(None, jax.tree.map(jax.numpy.asarray, rows), None).tokens_BS
+    guessed = drafts.Lookup(3).guess(None, jax.tree.map(jax.numpy.asarray, rows), None).tokens_BS
     assert (guessed[0, 9:].tolist(), guessed[1, 4:7].tolist()) == ([3, 4, 9], [5, 6, 5])
-    assert [choices.Lookup(3).is_promising(ids) for ids in ([1], [1, 2, 3, 2, 3], [1, 2, 3, 1, 2, 3])] == [0, 0, 1]
+    assert [drafts.Lookup(3).is_promising(ids) for ids in ([1], [1, 2, 3, 2, 3], [1, 2, 3, 1, 2, 3])] == [0, 0, 1]
 
 
 @pytest.mark.parametrize("broken", [False, True])
@@ -154,6 +166,23 @@ def test_a_chat_reads_only_its_new_tokens(monkeypatch):
     list(lm.chat(first, max_new_tokens=20))
     assert list(lm.chat(later, max_new_tokens=20)) == right
     assert (calls.count("prefill"), calls.count("extend")) == (1, 1)
+
+
+def test_a_plain_chat_stops_where_the_model_starts_the_users_turn(tmp_path):
+    (tmp_path / "a.txt").write_text("Assistant:\nYes\n\nUser:\nMore\n\n" * 20)
+    counted = small_run(tmp_path / "a.txt", model=config.Ngram(order=4, context=64))
+    source = jaxgpt.load(jaxgpt.train(counted, tmp_path / "run").workdir).source
+    lm = jaxgpt.load(dataclasses.replace(source, tokenizer=for_chat(source.tokenizer)))
+    assert "".join(lm.chat([{"role": "user", "content": "Hi"}], max_new_tokens=20, temperature=0)) == "Yes"
+
+
+def test_a_draft_by_name_is_loaded_once(tmp_path, monkeypatch):
+    lm = language_model(BASE)
+    jaxgpt.export(lm.source, tmp_path)
+    right = lm.generate("ab", max_new_tokens=10, draft=tmp_path)
+    monkeypatch.setattr(jaxgpt.api, "load", None)
+    (row,) = lm.generate("ab", max_new_tokens=10, draft=str(tmp_path))
+    assert [row] == right and row.accepted_tokens == 8
 
 
 def test_prompts_come_from_a_file_in_order(tmp_path, monkeypatch, capsys):

@@ -9,11 +9,10 @@ import pytest
 import torch
 import transformers
 
+import jaxgpt
 from jaxgpt import main
 from jaxgpt.errors import UserError
 from jaxgpt.explain import steps, views
-from jaxgpt.hf.export import write_model
-from jaxgpt.loading import load_weights
 from jaxgpt.tokenizer import Bytes
 from tests.helpers import BASE, MODELS, language_model
 
@@ -45,14 +44,7 @@ def test_gpt3s_shapes_need_no_weights(capsys):
 
 def test_the_page_holds_transformers_attention_and_its_prompt_as_text(tmp_path, capsys):
     lm = language_model(dataclasses.replace(MODELS["llama"], vocab=257), Bytes())
-    write_model(
-        tmp_path / "model",
-        lm.model.config,
-        lm.tokenizer,
-        lambda: load_weights(lm.source, np.float32, None)[1],
-        "float32",
-        "",
-    )
+    jaxgpt.export(lm.source, tmp_path / "model")
     words = ["jaxgpt", "explain", str(tmp_path / "model"), f"--prompt={HOSTILE}", f"--html={tmp_path / 'a.html'}"]
     assert main.main([*words, "--dtype=float32"]) == 0
     assert "\x1b" not in capsys.readouterr().out

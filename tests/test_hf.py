@@ -19,7 +19,6 @@ from jaxgpt.hf import tensors
 from jaxgpt.hf.configs import read_config, write_config
 from jaxgpt.hf.export import write_model
 from jaxgpt.hf.families import FAMILIES
-from jaxgpt.loading import load_weights
 from tests.helpers import BASE, MODELS, language_model, random_ids, small_run, snapshot
 
 GPT2 = {"n_layer": 2, "n_embd": 48, "n_head": 6, "n_positions": 40, "vocab_size": 67}
@@ -172,7 +171,7 @@ def test_a_run_exports_with_the_same_logits_and_ids(tmp_path, tied, tokenizer, c
 
 def test_gpt2s_vocabulary_exports_with_its_own_merges(gpt2, tmp_path):
     lm = language_model(dataclasses.replace(BASE, layers=1, vocab=gpt2.size), gpt2)
-    write_model(tmp_path, lm.model.config, gpt2, lambda: load_weights(lm.source, np.float32, None)[1], "float32", "")
+    jaxgpt.export(lm.source, tmp_path)
     ours, theirs = (transformers.AutoTokenizer.from_pretrained(name) for name in (tmp_path, "openai-community/gpt2"))
     models = [json.loads(tokenizer.backend_tokenizer.to_str())["model"] for tokenizer in (ours, theirs)]
     assert models[0]["merges"] == models[1]["merges"] and ours.get_vocab() == theirs.get_vocab()
@@ -185,12 +184,7 @@ def test_biases_that_a_family_cannot_leave_out_are_written_as_zeros(tmp_path, qk
     lm = language_model(
         config.override(config.Config(model=MODELS["llama"]), {"model.attention.qk_norm": qk_norm}).model
     )
-    assert (
-        write_model(
-            tmp_path, lm.model.config, lm.tokenizer, lambda: load_weights(lm.source, np.float32, None)[1], "float32", ""
-        )
-        == architecture
-    )
+    assert jaxgpt.export(lm.source, tmp_path) == architecture
     assert_same_logits(lm, tmp_path)
     assert (
         transformers.AutoTokenizer.from_pretrained(tmp_path)("Hello").input_ids == lm.tokenizer.encode("Hello").tolist()
@@ -233,12 +227,7 @@ def test_a_model_that_no_family_holds_is_refused_by_its_options(base, changes, m
 def test_shipped_layouts_export(tmp_path, name, changes, architecture):
     small = {f"model.{field}": getattr(BASE, field) for field in ("layers", "width", "heads", "context", "vocab")}
     lm = language_model(config.override(config.load_experiment(name), small | changes).model)
-    assert (
-        write_model(
-            tmp_path, lm.model.config, lm.tokenizer, lambda: load_weights(lm.source, np.float32, None)[1], "float32", ""
-        )
-        == architecture
-    )
+    assert jaxgpt.export(lm.source, tmp_path) == architecture
     right = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)(torch.tensor(IDS).long()).logits.detach()
     for ours in (lm, load(tmp_path)):
         chex.assert_trees_all_close(ours.logits(IDS), right.numpy(), atol=1e-3)

@@ -11,6 +11,7 @@ import pytest
 from jaxgpt.errors import UserError
 from jaxgpt.hub import ModelFiles
 
+COMMIT = "a" * 40
 FILES = {"config.json": b'{"model_type": "gpt2"}', "vocab.json": b"{}", "model.safetensors": b"weights"}
 REFUSALS = {
     "gated": (403, "GatedRepo"),
@@ -20,18 +21,14 @@ REFUSALS = {
 }
 
 
-class Hub(http.server.BaseHTTPRequestHandler):
+class StandIn(http.server.BaseHTTPRequestHandler):
+    """A subclass gives the `answer` to a request: its status, the hub's error code and the body."""
+
     def do_HEAD(self):
-        _, _, model, _, _, file = self.path.split("/")
-        status, code = REFUSALS.get(model, (200, "") if file in FILES else (404, ""))
-        body = FILES[file] if status == 200 else b""
+        status, code, body = self.answer()
         self.send_response(status)
-        for header in {
-            "X-Error-Code": code,
-            "X-Repo-Commit": "a" * 40,
-            "ETag": hashlib.sha1(body).hexdigest(),
-            "Content-Length": len(body),
-        }.items():
+        headers = {"X-Error-Code": code, "X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(body).hexdigest()}
+        for header in (headers | {"Content-Length": len(body)}).items():
             self.send_header(*header)
         self.end_headers()
         return body
@@ -41,6 +38,13 @@ class Hub(http.server.BaseHTTPRequestHandler):
 
     def log_message(self, *args):
         pass
+
+
+class Hub(StandIn):
+    def answer(self):
+        _, _, model, _, _, file = self.path.split("/")
+        status, code = REFUSALS.get(model, (200, "") if file in FILES else (404, ""))
+        return status, code, FILES[file] if status == 200 else b""
 
 
 def standing_in(handler, cache, monkeypatch):

@@ -53,6 +53,22 @@ def test_blocked_attention_equals_the_reference(length, window):
     chex.assert_trees_all_close(ours, right, atol=2e-5)
 
 
+@pytest.mark.parametrize(("length", "window"), [(171, 0), (190, 40)])
+def test_long_rows_attend_in_turns_with_the_same_result(monkeypatch, length, window):
+    monkeypatch.setattr(attention, "QUERY_BLOCK", 4)
+    monkeypatch.setattr(attention, "MOST_QUERIES", 8)
+    test_blocked_attention_equals_the_reference(length, window)
+
+
+def test_the_memory_of_blocked_attention_grows_with_the_length_and_not_its_square():
+    def scratch(length):
+        gradients = jax.grad(lambda *inputs: causal(attention.blocked)(*inputs).sum(), (0, 1, 2))
+        inputs = jax.eval_shape(lambda: qkv(length))
+        return jax.jit(gradients).lower(*inputs).compile().memory_analysis().temp_size_in_bytes
+
+    assert scratch(2**15) < 5 * scratch(2**13)
+
+
 @pytest.mark.parametrize(("window", "value"), [(0, 8), (4, 8), (4, 5), (0, 11)])
 def test_the_cudnn_wrapper_lays_out_its_heads_as_jax_expects(monkeypatch, window, value):
     """JAX's own attention stands in for cuDNN's, and so is also the oracle for the reference."""
@@ -140,7 +156,7 @@ def test_the_choice_of_kernels():
         (choose_kernels(Transformer(), H100, jnp.float32), "bf16"),
         (choose_kernels(Transformer(), turing), "Ampere"),
     ]:
-        assert kernels.attention == "reference" and reason in kernels.note
+        assert kernels.attention == ("reference" if reason == "dropout" else "blocked") and reason in kernels.note
 
 
 @pytest.mark.parametrize(

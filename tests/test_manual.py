@@ -1,9 +1,11 @@
 """The manual and the examples, run as they are written but small."""
 
+import io
 import json
 import re
 import runpy
 import shlex
+import shutil
 import sys
 import types
 from pathlib import Path
@@ -57,43 +59,56 @@ def test_links_lead_somewhere_and_commands_have_real_flags_and_fields(page, monk
             config.override(config.load_experiment(flags.config), changes)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "page", ["README.md", "docs/data.md", "docs/finetuning.md", "docs/generation.md", "docs/training.md"]
-)
-def test_the_pages_run(page, tmp_path, monkeypatch):
-    """Each model is cut down, each hub model is a small one of ours, and each file that a page names is made."""
-    monkeypatch.chdir(tmp_path)
-    Path("experiments").symlink_to(ROOT / "experiments")
+@pytest.fixture(scope="module")
+def desk(tmp_path_factory):
+    """A folder with each file that a page names, and a small run that stands in for any model."""
+    folder = tmp_path_factory.mktemp("desk")
     chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
-    files = dict.fromkeys(["books/a.txt", "src/a.py", "notes.txt", "test.txt"], prose(300))
-    files |= {
-        "poems.jsonl": "".join(json.dumps({"text": prose(3, n)}) + "\n" for n in range(99)),
-        "questions.txt": "The",
-    }
-    files |= {"answers.csv": "prompt,response\nHi, you", "chats.jsonl": json.dumps({"messages": chat})}
+    files = dict.fromkeys(["books/a.txt", "src/a.py", "notes.txt", "test.txt", "data/fineweb/a.txt"], prose(100))
+    files |= {"questions.txt": "The", "answers.csv": "prompt,response\nHi, you"}
+    texts = [{"text": prose(3, n)} for n in range(30)]
+    quiz = [{"prompt": f"{n} is", "choices": ["even", "odd"], "answer": n % 2} for n in range(6)]
+    records = {"poems": texts, "lambada": texts, "quiz": quiz, "chats": [{"messages": chat}]}
+    files |= {f"{name}.jsonl": "\n".join(map(json.dumps, lines)) for name, lines in records.items()}
     for name, text in files.items():
-        Path(name).parent.mkdir(exist_ok=True)
-        Path(name).write_text(text)
-    start = jaxgpt.train(small_run("chats.jsonl", model__context=64, train__steps=1), "start").workdir
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    (folder / "experiments").symlink_to(ROOT / "experiments")
+    chats = folder / "chats.jsonl"
+    jaxgpt.train(small_run(chats, data__val_source=chats, model__context=64, train__steps=1), folder / "start")
+    return folder
+
+
+def cut_down(words):
+    """A training command, with those of the small sizes that its experiment has."""
+    experiment = config.load_experiment(words[0].removeprefix("--config="))
     small = {"train.steps": 2, "train.batch": 2, "mesh.data": 1, "train.eval_tokens": 64}
+    if isinstance(experiment.model, config.Transformer) and not experiment.init_from:
+        small |= {"model.layers": 1, "model.width": 8, "model.heads": 1, "model.context": 32}
+    return [*words, *(f"--config.{name}={value}" for name, value in small.items())]
 
-    def cut_down(text):
-        return re.sub(r"MODEL|(openai-community|distilbert|HuggingFaceTB)/[\w.-]+", str(start), text)
 
-    monkeypatch.setattr(sys, "stdin", types.SimpleNamespace(isatty=lambda: False, readline=lambda: ""))
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_pages_run(page, desk, tmp_path, monkeypatch):
+    """All but the command that waits for a second host, which `test_hosts` runs."""
+    monkeypatch.chdir(shutil.copytree(desk, tmp_path / "desk", symlinks=True))
+    monkeypatch.setattr(sys, "stdin", io.StringIO())
+    if page.name == "huggingface.md":
+        shutil.copytree("start", "runs/books")
+
+    def local(text):
+        return re.sub(r"MODEL|(openai-community|distilbert|HuggingFaceTB)/[\w.-]+", "start", text)
+
     with skipped_if_offline():
-        for n, words in enumerate(commands(ROOT / page)):
-            words = [cut_down(word) for word in words]
+        for n, words in enumerate(words for words in commands(page) if "--num_processes=2" not in words):
             if words[0].startswith("-"):
-                sizes = {} if "finetune" in words[0] else {"model.layers": 1, "model.context": 32}
-                words += [f"--config.{name}={value}" for name, value in (small | sizes).items()]
-                words += [f"--workdir={n}"] * (
-                    Path("runs", Path(words[0][9:]).stem).exists() and "--workdir" not in str(words)
-                )
-            assert main.main(["jaxgpt", *words]) == 0, words
-        for block in blocks(ROOT / page, "python"):
-            exec(cut_down(block).replace('"train.steps": 200', '"train.steps": 2, "mesh.data": 1'), {})
+                is_taken = Path("runs", Path(words[0].removeprefix("--config=")).stem).exists()
+                words = cut_down(words) + [f"--workdir={n}"] * (is_taken and "--workdir" not in str(words))
+            assert main.main(["jaxgpt", *map(local, words)]) == 0, words
+        for block in blocks(page, "python"):
+            code = local(block).replace('"train.steps": 200', '"train.steps": 2, "mesh.data": 1, "model.layers": 1')
+            exec(code, names := {"__name__": "page"})
+            assert isinstance(names.get("get_config", config.Config)(), config.Config)
 
 
 def test_new_parts_train_shard_resume_decode_and_plan(text_file, tmp_path):

@@ -2,6 +2,7 @@ import dataclasses
 import functools
 
 import chex
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +13,7 @@ from jaxgpt.kernels import Kernels
 from jaxgpt.model import Transformer, count_parameters, declared_weights, layer, network
 from jaxgpt.model.base import Context, dropout
 from jaxgpt.model.costs import Outline
+from jaxgpt.model.mlp import ACTIVATIONS
 from jaxgpt.sharding import resize
 from tests.helpers import BASE, MODELS, TUNED, full_logits, large_weights, learner_on, random_ids
 
@@ -117,6 +119,30 @@ def test_dropout_masks_differ_by_row_and_by_place():
     masks = np.concatenate([dropout(jnp.ones((2, 4000)), 0.25, context, place) for place in ("block_0", "block_1")])
     assert len({mask.tobytes() for mask in masks}) == 4
     assert masks.mean() == pytest.approx(1, abs=0.02) and (masks == 0).mean() == pytest.approx(0.25, abs=0.02)
+
+
+def test_each_block_draws_its_own_dropout_masks():
+    model, dropped = Transformer(dataclasses.replace(BASE, dropout=0.5)), []
+
+    def listen(method, arguments, named, call):
+        if call.method_name == "attend":
+            dropped.append(dropout(jnp.ones((1, 99)), 0.5, arguments[3], "a place"))
+        return method(*arguments, **named)
+
+    def masks(weights, keys):
+        with nn.intercept_methods(listen):
+            model.apply({"params": weights}, random_ids(1, 3), dropout_keys_B=keys)
+        return dropped
+
+    first, second = jax.jit(masks)(large_weights(model), jax.random.split(jax.random.key(0), 1))
+    assert 0.3 < np.mean(first != second) < 0.7
+
+
+def test_gpt2s_norm_and_activation():
+    norm = layer(BASE.norm, BASE, Kernels(), name=None)
+    normed, _ = norm.init_with_output(jax.random.key(0), jnp.array([-0.001, 0.001]))
+    assert normed.tolist() == pytest.approx([-0.3015, 0.3015], abs=1e-4)
+    assert float(ACTIVATIONS[BASE.mlp.activation](1.0)) == pytest.approx(0.841192, abs=1e-6)
 
 
 def test_bf16_is_near_float32_and_is_not_promoted():

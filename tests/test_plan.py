@@ -7,12 +7,13 @@ import pytest
 
 from jaxgpt import config, main
 from jaxgpt.errors import UserError
+from jaxgpt.hardware import named_devices
 from jaxgpt.kernels import choose_kernels
-from jaxgpt.loading import described
 from jaxgpt.model import count_parameters, declared_weights, network
 from jaxgpt.model.costs import Outline
 from jaxgpt.optim.step import Learner
-from jaxgpt.plan.planner import plan
+from jaxgpt.plan.planner import Planner, plan
+from jaxgpt.plan.sizes import described
 from jaxgpt.sharding import Layout, abstract_mesh, make_mesh
 from jaxgpt.training.fit import step_memory
 from tests.helpers import TUNED
@@ -110,6 +111,11 @@ def test_what_does_not_fit_is_told_what_would():
     asked = plan(experiment("moe_small", mesh__expert=4), "v5e:8", batch=16, length=128)
     assert (asked["mesh"]["data"], asked["mesh"]["expert"], asked["micro_batch"]) == (2, 4, 2)
     assert asked["decoding"]["cache_bytes_per_device"] == 16 * 128 * 36_864
+
+
+def test_a_mesh_in_the_config_is_doubled_from_the_devices_at_hand():
+    planner = Planner(experiment("tiny", mesh__fsdp=4), named_devices("h100")[0], 64, 64, 0)
+    assert [planner.fewest(count).mesh.size for count in (1, 4, 8, 9)] == [4, 4, 8, 16]
 
 
 @pytest.mark.parametrize("name", ["bigram", "ngram", "mla_small"])

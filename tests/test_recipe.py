@@ -14,10 +14,10 @@ import torch
 import jaxgpt
 from jaxgpt import config
 from jaxgpt.kernels import Kernels, choose_kernels, experts, loss, mosaic
-from jaxgpt.loading import described
 from jaxgpt.model import network
 from jaxgpt.model.costs import Outline
 from jaxgpt.optim.optimizers import schedule, update_rule
+from jaxgpt.plan.sizes import described
 from jaxgpt.sharding import Spec
 from tests.helpers import MODELS, TUNED, learner_on, random_ids, small_run, untimed
 from tests.test_experts import inputs

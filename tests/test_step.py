@@ -184,13 +184,20 @@ def test_dropout_moves_with_the_step_and_is_off_in_validation():
     assert float(total) == pytest.approx(float(losses.sum(where=batch.targets_BT >= 0)), rel=1e-5)
 
 
-def test_only_matrices_and_tables_decay():
-    specs = learner_on().specs.weights
+@pytest.mark.parametrize("runs", [{}, {"stack_0": range(2)}], ids=["unstacked", "stacked"])
+@pytest.mark.parametrize(("kind", "decaying"), [(config.AdamW, "kernel tokens table"), (config.Muon, "kernel")])
+def test_norms_and_biases_never_decay(kind, decaying, runs):
+    specs = stacks.stacked_specs(learner_on().specs.weights, runs)
     ones = jax.tree.map(lambda spec: np.ones(spec.shape, np.float32), specs)
-    rule = update_rule(config.AdamW(weight_decay=0.1), 0.1, specs)
-    updates, _ = jax.jit(rule.update)(jax.tree.map(np.zeros_like, ones), rule.init(ones), ones)
-    expected = jax.tree.map(lambda array: array * (-0.01 if array.ndim == 2 else 0), ones)
+    rule = update_rule(kind(weight_decay=0.1), 0.1, specs)
+    updates, _ = jax.jit(lambda ones: rule.update(optax.tree.zeros_like(ones), rule.init(ones), ones))(ones)
+    expected = jax.tree.map_with_path(lambda path, array: -0.01 * array * (path[-1].key in decaying.split()), ones)
     chex.assert_trees_all_close(updates, expected)
+
+
+def test_a_batch_is_counted_over_all_devices_and_a_micro_batch_on_one():
+    traced = learner_on(4, 2, model=dataclasses.replace(BASE, layers=1)).trace_step(64, LENGTH, micro_batch=2)
+    assert [eqn.params["length"] for eqn in traced.jaxpr.eqns if eqn.primitive.name == "scan"] == [4]
 
 
 def test_small_updates_survive_bf16_and_a_batch_with_no_targets_does_no_harm():

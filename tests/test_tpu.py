@@ -11,9 +11,9 @@ from jax.sharding import AbstractDevice, AbstractMesh
 
 from jaxgpt import config
 from jaxgpt.kernels import Kernels, attention, choose_kernels, experts, tpu
-from jaxgpt.loading import described
 from jaxgpt.model import network
 from jaxgpt.optim.step import Learner
+from jaxgpt.plan.sizes import described
 from jaxgpt.sharding import Layout, abstract_mesh
 from tests.helpers import MODELS, TUNED, learner_on, random_ids
 from tests.test_experts import inputs

@@ -25,7 +25,7 @@ FLAGS.set_default("max_new_tokens", 512)
 
 def main(arguments: list[str]) -> int:
     name = models.one_model(parse(FLAGS, arguments), 'jaxgpt chat MODEL --system="Be brief."')
-    options, source = models.generation_options(FLAGS), models.open_source(name, FLAGS)
+    source, options = models.open_to_generate(name, FLAGS)
 
     from jaxgpt.tokenizer.chat import check_chats
 

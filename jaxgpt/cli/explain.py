@@ -40,8 +40,8 @@ def main(arguments: list[str]) -> int:
     from jaxgpt.config import load_experiment, override
     from jaxgpt.data.corpus import tokenizer_of
     from jaxgpt.explain import steps, views
-    from jaxgpt.loading import described
     from jaxgpt.model import network
+    from jaxgpt.plan.sizes import described
 
     length = 3 if FLAGS.length is None else FLAGS.length
     if FLAGS.config:

@@ -12,7 +12,7 @@ from absl import flags
 from jaxgpt.cli import cluster, models
 from jaxgpt.cli.arguments import new_flags, parse, show, write
 from jaxgpt.console import log
-from jaxgpt.errors import UserError
+from jaxgpt.errors import UserError, located
 
 FLAGS = new_flags()
 flags.DEFINE_multi_string("prompt", None, "Text to continue; repeat it for a batch. Default: a new document.", FLAGS)
@@ -25,16 +25,13 @@ cluster.define_flags(FLAGS)
 
 def main(arguments: list[str]) -> int:
     name = models.one_model(parse(FLAGS, arguments), 'jaxgpt generate runs/tiny --prompt="Once upon"')
-    options = models.generation_options(FLAGS)
-    located = [(prompt, "") for prompt in FLAGS.prompt or []] + (_read(FLAGS.prompts) if FLAGS.prompts else [])
-    prompts = [prompt for prompt, _ in located] or [""]
+    given = [(prompt, "--prompt") for prompt in FLAGS.prompt or []] + (_read(FLAGS.prompts) if FLAGS.prompts else [])
+    prompts = [prompt for prompt, _ in given] or [""]
     cluster.join(FLAGS)
-    source = models.open_source(name, FLAGS)
-    for prompt, where in located:
-        try:
+    source, options = models.open_to_generate(name, FLAGS)
+    for prompt, where in given:
+        with located(where):
             source.prompt_ids(prompt)
-        except UserError as error:
-            raise UserError(f"{where}: {error}" if where else str(error)) from None
     lm = models.load_source(source, FLAGS)
 
     began = time.perf_counter()
@@ -46,11 +43,8 @@ def main(arguments: list[str]) -> int:
     else:
         completions = lm.generate(prompts, **options)
         texts = [prompt + completion.text for prompt, completion in zip(prompts, completions, strict=True)]
-        show(
-            FLAGS,
-            [{k: v for k, v in vars(completion).items() if v is not None} for completion in completions],
-            "\n\n-----\n\n".join(texts),
-        )
+        document = [{k: v for k, v in vars(completion).items() if v is not None} for completion in completions]
+        show(FLAGS, document, "\n\n-----\n\n".join(texts))
     log(f"Written in {time.perf_counter() - began:.1f} s, with any compiling", "dim")
     return 0
 

@@ -43,11 +43,6 @@ def define_generation_flags(values: flags.FlagValues) -> None:
         define(field.name, field.default, field.metadata["help"], flag_values=values)
 
 
-def generation_options(values: flags.FlagValues) -> dict[str, Any]:
-    """Checked here, before a model is loaded."""
-    return vars(Options(**{field.name: getattr(values, field.name) for field in dataclasses.fields(Options)}))
-
-
 def one_model(words: list[str], example: str) -> str:
     if len(words) != 1:
         raise UserError(f"Name one model, and quote text that has spaces, as in: {example}")
@@ -56,16 +51,22 @@ def one_model(words: list[str], example: str) -> str:
 
 def open_source(name: str, values: flags.FlagValues) -> "Source":
     from jaxgpt.config import load_experiment
-    from jaxgpt.generate.choices import check_draft
     from jaxgpt.loading import named_dtype, open_model
 
     named_dtype(values.dtype)
     if values.experiment:
         load_experiment(values.experiment)
-    source = open_model(name, values.checkpoint)
-    if "draft" in values and (draft := values.draft):
-        check_draft(source, draft if draft in ("lookup", "mtp") else open_model(draft))
-    return source
+    return open_model(name, values.checkpoint)
+
+
+def open_to_generate(name: str, values: flags.FlagValues) -> tuple["Source", dict[str, Any]]:
+    """The model and the options. These are checked first, and their draft is opened before any weights are read."""
+    options = Options(**{field.name: getattr(values, field.name) for field in dataclasses.fields(Options)})
+
+    from jaxgpt.generate.choices import open_draft
+
+    source = open_source(name, values)
+    return source, vars(options) | {"draft": open_draft(source, options.draft)}
 
 
 def load_source(source: "Source", values: flags.FlagValues) -> "LanguageModel":

@@ -52,10 +52,8 @@ def _sizes(result: dict[str, Any]) -> list[str]:
     def row(label: str, count: int, note: str = "") -> str:
         return f"{label:<24}{count:>19,}  {note}".rstrip()
 
-    lines, layers = (
-        [row("Parameters", result["parameters"], "at most" * ("counted_tokens" in result))],
-        result.get("layers"),
-    )
+    lines = [row("Parameters", result["parameters"], "at most" if "counted_tokens" in result else "")]
+    layers = result.get("layers")
     for part, count in result["parts"].items():
         is_even = layers and part in ("attention", "mlp", "norms") and count % layers == 0
         is_even = is_even and (part != "mlp" or result["active_parameters"] == result["parameters"])
@@ -99,8 +97,7 @@ def _fit(result: dict[str, Any]) -> list[str]:
     elif result["training_seconds"]:
         time = duration(result["training_seconds"])
         lines.append(f"  {result['tokens']:,} tokens take {time} at {result['mfu']:.0%} MFU")
-    if result["fits"] and (
-        sizes := [f"--config.mesh.{a}={n}" for a, n in result["mesh"].items() if a != "data" and n > 1]
-    ):
+    sizes = [f"--config.mesh.{axis}={n}" for axis, n in result["mesh"].items() if axis != "data" and n > 1]
+    if result["fits"] and sizes:
         lines.append(f"  Train with {' '.join(sizes)}")
     return [*lines, "", *block("Decoding", decoding, "", f"{gibibytes(decoding['cache_bytes_per_device'])} of cache")]

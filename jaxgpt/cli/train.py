@@ -21,12 +21,17 @@ Other commands, each with its own --help:
 import os
 import shlex
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from absl import flags
 
 from jaxgpt.cli import cluster
 from jaxgpt.cli.arguments import new_flags, parse, show, take_overrides
 from jaxgpt.errors import UserError
+
+if TYPE_CHECKING:
+    from jaxgpt.config import Config
+    from jaxgpt.training.result import Result
 
 FLAGS = new_flags()
 flags.DEFINE_string("config", None, "An experiment file, or the name of a shipped one, such as tiny.", FLAGS)
@@ -43,8 +48,7 @@ def main(arguments: list[str]) -> int:
     if not FLAGS.config:
         raise UserError("Name an experiment, as in: jaxgpt --config=tiny. See jaxgpt --help.")
 
-    from jaxgpt.config import load_experiment, override, to_dict
-    from jaxgpt.config.codec import flatten
+    from jaxgpt.config import load_experiment, override
 
     config = override(load_experiment(FLAGS.config), overrides)
 
@@ -66,17 +70,19 @@ def main(arguments: list[str]) -> int:
     lm = load(result.workdir)
     sample = result.opening + lm.generate([result.question or result.opening])[0].text
     validation = "" if result.val_loss is None else f", validation loss {result.val_loss:.4f}"
-    program = os.environ.get("JAXGPT_COMMAND", "jaxgpt")  # launch/run.sh sets it, since `jaxgpt` is then not on PATH
-    prompt = result.opening if result.question else result.opening.strip().partition("\n")[0]
-    chats = result.question and lm.tokenizer.chat_template
-    has_own_layers = any(name.endswith("module") for name in flatten(to_dict(config.model)))
-    words = [
-        program,
-        "chat" if chats else "generate",
-        str(result.workdir),
-        *[f"--experiment={FLAGS.config}"] * has_own_layers,
-    ]
-    command = shlex.join(words) + ("" if chats else f" --prompt={shlex.quote(prompt)}")
+    command = _next_command(config, result, can_chat=bool(lm.tokenizer.chat_template))
     summary = f"Finished at step {result.step:,}{validation}. Plot: {result.workdir / PLOT}\nTry next: {command}"
     show(FLAGS, document | {"finished": True, "sample": sample}, f"\n{sample}\n\n{summary}")
     return 0
+
+
+def _next_command(config: "Config", result: "Result", can_chat: bool) -> str:
+    from jaxgpt.config.codec import flatten, to_dict
+
+    program = os.environ.get("JAXGPT_COMMAND", "jaxgpt")  # launch/run.sh sets it, since `jaxgpt` is then not on PATH
+    has_own_layers = any(name.endswith("module") for name in flatten(to_dict(config.model)))
+    model = [str(result.workdir), *([f"--experiment={FLAGS.config}"] if has_own_layers else [])]
+    if result.question and can_chat:
+        return shlex.join([program, "chat", *model])
+    prompt = result.opening if result.question else result.opening.strip().partition("\n")[0]
+    return f"{shlex.join([program, 'generate', *model])} --prompt={shlex.quote(prompt)}"

@@ -1,6 +1,5 @@
 """What a source's records are: texts, pairs of a prompt and a response, or conversations."""
 
-import contextlib
 import dataclasses
 import functools
 import itertools
@@ -13,7 +12,7 @@ import numpy as np
 from jaxgpt.console import log
 from jaxgpt.data.readers import RECORDS, Reader, Record, find_field, suffix
 from jaxgpt.data.tokens import FIRST, SCORED
-from jaxgpt.errors import UserError
+from jaxgpt.errors import located
 from jaxgpt.tokenizer import Tokenizer
 from jaxgpt.tokenizer.chat import Spans, check_messages, encode_answers, for_chat
 
@@ -71,9 +70,9 @@ def _form(record: Record, field: str) -> tuple[tuple[str, ...], str]:
             log(f"Reading each record's text. To score only the answers, give the field as {','.join(usual)}.")
     else:
         fields = usual or (tuple(field.split(",")) if field.count(",") == 1 else (field,))
-    return fields, "pairs" if len(fields) == 2 else "conversations" if isinstance(
-        record.get(*fields), list
-    ) else "documents"
+    if len(fields) == 2:
+        return fields, "pairs"
+    return fields, "conversations" if isinstance(record.get(*fields), list) else "documents"
 
 
 def _pair(record: Record, *fields: str) -> Example:
@@ -111,11 +110,3 @@ def _marked(record: Record, sequences: Callable, tokenizer: Tokenizer) -> np.nda
             ids[0] |= FIRST
             arrays.append(ids)
     return np.concatenate(arrays)
-
-
-@contextlib.contextmanager
-def located(where: object) -> Iterator[None]:
-    try:
-        yield
-    except UserError as error:
-        raise UserError(f"{where}: {error}") from None

@@ -15,11 +15,11 @@ import numpy as np
 from jaxgpt.caches import digest_of, remembered
 from jaxgpt.console import console, counting, log
 from jaxgpt.data.draft import DOCUMENT, Draft, Mark, claimed
-from jaxgpt.data.forms import Content, located, open_content
+from jaxgpt.data.forms import Content, open_content
 from jaxgpt.data.sources import locate, stamps, text_files
 from jaxgpt.data.split import examples_held_out, held_out
 from jaxgpt.data.tokens import DRAFT, FORMAT_VERSION, MANIFEST, Prepared, id_type, open_prepared, write_manifest
-from jaxgpt.errors import UserError
+from jaxgpt.errors import UserError, located
 from jaxgpt.files import check_unused
 from jaxgpt.hardware import cores
 from jaxgpt.tokenizer import Tokenizer, from_json, is_learned, make_tokenizer, pieces

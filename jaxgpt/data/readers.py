@@ -114,10 +114,8 @@ class Reader:
 
     def _json_lines(self, path: Path) -> Iterator[Record]:
         for number, line in self.lines(path):
-            where, line = (
-                f"{path}, line {number}",
-                line.removeprefix("\ufeff"),
-            )  # files joined by `cat` keep their marks
+            where = f"{path}, line {number}"
+            line = line.removeprefix("\ufeff")  # files joined by `cat` keep their marks
             if line and not line.isspace():
                 try:
                     yield _record(json.loads(line), where)

@@ -10,11 +10,11 @@ import numpy as np
 
 from jaxgpt.console import counting
 from jaxgpt.data.foreign import characters_beside, open_foreign
-from jaxgpt.data.forms import Content, located, open_content
+from jaxgpt.data.forms import Content, open_content
 from jaxgpt.data.rows import example_spans
 from jaxgpt.data.sources import Found, locate
 from jaxgpt.data.tokens import FIRST, SCORED, open_prepared
-from jaxgpt.errors import UserError
+from jaxgpt.errors import UserError, located
 from jaxgpt.evals.scoring import Request, Scorer
 from jaxgpt.tokenizer import Tokenizer, read_tokenizer
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from jaxgpt.console import counting
 from jaxgpt.data.readers import Reader, Record
 from jaxgpt.data.sources import locate, text_files
-from jaxgpt.errors import UserError
+from jaxgpt.errors import UserError, located
 from jaxgpt.evals.perplexity import exponential
 from jaxgpt.evals.scoring import Request, Score, Scorer, pair_request
 from jaxgpt.tokenizer import Tokenizer
@@ -70,10 +70,8 @@ class Questions(abc.ABC):
         others = [prompt for prompt in self._solved if prompt != question.prompt]
         shots = random.Random(f"{self.seed} {question.prompt}").sample(others, self.shots)
         text = "\n\n".join([*(prompt + self._solved[prompt] for prompt in shots), question.prompt])
-        try:
+        with located(question.where):
             return question, [pair_request(self.tokenizer, self.context, text, end) for end in question.endings]
-        except UserError as error:
-            raise UserError(f"{question.where}: {error}") from None
 
 
 class Cloze(Questions):

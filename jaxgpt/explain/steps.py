@@ -85,9 +85,8 @@ def check_size(config: Any, length: int) -> None:
 
 
 def _steps(model: Network, run: Callable, weights: Tree, ids_BT: Any) -> list[Step]:
-    model = model.clone(
-        kernels=dataclasses.replace(model.kernels, attention="reference", trace_once=False)
-    )  # these show nothing
+    # The fast paths show nothing.
+    model = model.clone(kernels=dataclasses.replace(model.kernels, attention="reference", trace_once=False))
     labels: list[tuple[int | None, str]] = []
 
     def traced(weights: Tree, ids_BT: jax.Array) -> list[jax.Array]:

@@ -2,14 +2,18 @@
 
 import functools
 import math
+import os
 from collections.abc import Sequence
+from typing import Any
 
-from jaxgpt.config import Transformer
+import jax
+
+from jaxgpt import hosts
 from jaxgpt.errors import UserError
-from jaxgpt.generate.drafts import Draft, Lookup, OwnHeads, SmallerModel
-from jaxgpt.generate.loop import Text
+from jaxgpt.generate.loop import Text, Writer
+from jaxgpt.hardware import memory_bytes
 from jaxgpt.kernels import Kernels
-from jaxgpt.loading import Source
+from jaxgpt.loading import Source, open_model
 from jaxgpt.model import Network
 from jaxgpt.model.costs import Outline
 from jaxgpt.sharding import bucket
@@ -17,26 +21,29 @@ from jaxgpt.sharding import bucket
 MOST_ROWS = {"cpu": 32}  # in a batch; an accelerator takes more
 
 
-def check_draft(source: Source, draft: str | Source | None) -> None:
-    if draft == "mtp" and not (isinstance(source.config, Transformer) and source.config.mtp_heads):
+def open_draft(source: Source, draft: Any) -> str | Source | None:
+    """None, "lookup" and "mtp" as they are, and for any other name its model. Refuses what cannot serve `source`."""
+    if draft == "mtp" and not getattr(source.config, "mtp_heads", 0):
         raise UserError(f"{source.name} has no head for multi-token prediction. Draft with lookup or a smaller model.")
-    if isinstance(draft, Source) and draft.text_tokenizer().tokens != source.text_tokenizer().tokens:
+    if draft in (None, "lookup", "mtp"):
+        return draft
+    if not isinstance(draft, str | os.PathLike | Source):
+        raise UserError(f"draft cannot be {draft!r}. Give lookup, mtp, a model's name or a loaded model.")
+    draft = open_model(draft)
+    if draft.text_tokenizer().tokens != source.text_tokenizer().tokens:
         raise UserError(
             f"The draft {draft.name} has another vocabulary than {source.name}. Choose one with the same tokenizer."
         )
+    return draft
 
 
-def make_draft(kind: str, model: Network, count: int | None) -> Draft:
-    """`model` is the one that drafts."""
-    if kind == "lookup":
-        return Lookup(count or 4)
-    return OwnHeads(count or 2, model) if kind == "mtp" else SmallerModel(count or 4, model)
-
-
-def batches(texts: Sequence[Text], new: int, model: Network, room: float, platform: str) -> list[list[Text]]:
+def batches(texts: Sequence[Text], writer: Writer) -> list[list[Text]]:
     """Prompts of like length go together, the longest first, in batches of one size but for the last."""
     if len(texts) < 2:
         return [list(texts)] * len(texts)
+    model, new = writer.decoder.model, int(writer.options.max_new_tokens)
+    held = sum(array.addressable_shards[0].data.nbytes for array in jax.tree.leaves(writer.weights))
+    room, platform = (min(hosts.gather(memory_bytes(writer.mesh))) - held) / 2, writer.mesh.devices.flat[0].platform
     order, config = sorted(texts, key=lambda text: -len(text.ids)), model.config
     prompt, slots = (bucket(len(order[0].ids) + more, config.context) for more in (0, new))
     # A cache exists twice while it grows. Then come the work of the prefill, and a few copies of the logits.

@@ -108,8 +108,6 @@ class OwnHeads(Draft):
         for ahead in range(self.count):
             hidden_BTD, cache = self._ahead(weights, hidden_BTD, rows.at(places_BT + 1), places_BT, cache)
             hidden_BTD, next_B1 = hidden_BTD[:, -1:], rows.lengths_B[:, None] + ahead
-            rows, places_BT = (
-                rows.with_tokens(next_B1, choose(self.model, weights, hidden_BTD, rows, next_B1)),
-                next_B1 - 1,
-            )
+            rows = rows.with_tokens(next_B1, choose(self.model, weights, hidden_BTD, rows, next_B1))
+            places_BT = next_B1 - 1
         return rows._replace(draft_cache=rows.draft_cache | {"head": cache})

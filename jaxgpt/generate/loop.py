@@ -18,9 +18,8 @@ from jaxgpt.generate.text import Continuation
 from jaxgpt.sharding import Tree, bucket, fetch, place, row_shards
 
 FIRST_SLOTS = 256  # a smaller cache would save less than its own program costs
-AHEAD = {
-    "cpu": 1
-}  # chunks under way; an accelerator gets the next before the host looks at one, so that it never waits
+# Chunks under way. An accelerator gets the next before the host looks at one, so that it never waits.
+AHEAD = {"cpu": 1}
 
 
 @dataclasses.dataclass
@@ -56,13 +55,15 @@ def streams(prompts: Sequence[Sequence[int]], seed: int) -> Iterator[np.ndarray]
 @dataclasses.dataclass(frozen=True)
 class Writer:
     decoder: Decoder
-    weights: Tree
+    weights: tuple[Tree, Tree]  # the model's and the draft's
     mesh: jax.sharding.Mesh
     options: Options
 
     def fill(self, texts: Sequence[Text], count: int, memory: Memory | None = None) -> Iterator[None]:
         """Continues the texts in a batch of `count` rows until each has ended, and yields after each chunk."""
-        memory, count = memory or Memory(), count + -count % row_shards(self.mesh)
+        if memory is None or not self.decoder.use_cache or self.weights[1] is not None:  # it holds no draft's cache
+            memory = Memory()
+        count += -count % row_shards(self.mesh)
         while any(text.written.finish_reason is None for text in texts):
             for text in texts:
                 text.ids = text.ids[-max(1, text.limit // 2) :] if len(text.ids) > text.limit else text.ids

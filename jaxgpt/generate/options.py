@@ -48,9 +48,9 @@ class Options:
 
     @property
     def stop_strings(self) -> list[Any]:
-        return (
-            list(self.stop) if isinstance(self.stop, list | tuple | set) else [] if self.stop is None else [self.stop]
-        )
+        if isinstance(self.stop, list | tuple | set):
+            return list(self.stop)
+        return [] if self.stop is None else [self.stop]
 
 
 def read_options(options: dict[str, Any]) -> Options:

@@ -55,16 +55,16 @@ def choose_kernels(model: Model, device: Device, dtype: Any = None, *, training:
         kernels = dataclasses.replace(kernels, experts=Mosaic())
     attention = model.resolved().attention if isinstance(model, Transformer) else None
     if not (size := attention and attention.fused_size):
-        note = ""
-    elif training and getattr(attention, "dropout", None):
-        note = "faster attention has no dropout"
-    elif kernels.attention == "cudnn" and (size % 8 or size > 128):
+        return dataclasses.replace(kernels, attention="reference", note="")
+    if training and getattr(attention, "dropout", None):
+        return dataclasses.replace(kernels, attention="reference", note="faster attention has no dropout")
+    if kernels.attention == "cudnn" and (size % 8 or size > 128):
         note = f"cuDNN takes head sizes that are multiples of 8 up to 128, not {size}"
     elif kernels.attention in ("cudnn", "splash") and kernels.dtype != jnp.bfloat16:
         note = "fused attention needs bf16"
     else:
         return kernels
-    return dataclasses.replace(kernels, attention="reference", note=note)
+    return dataclasses.replace(kernels, attention="blocked", note=note)
 
 
 def is_narrow(model: Model) -> bool:
@@ -82,7 +82,7 @@ def _best_on(device: Device) -> Kernels:
         return Kernels(
             jnp.float32, "blocked", "one_pass", Tiled(lanes=1, fetch=64), logit_block=512, compiler_options=_CPU_OPTIONS
         )
-    plain = Kernels(jnp.bfloat16, "reference", "one_pass", _TILED, vocab_multiple=128)
+    plain = Kernels(jnp.bfloat16, "blocked", "one_pass", _TILED, vocab_multiple=128)
     if device.platform == "tpu":
         return dataclasses.replace(plain, attention="splash", experts=Megablox())
     major = str(device.compute_capability).partition(".")[0]

@@ -16,6 +16,7 @@ from jaxgpt.kernels.tpu import splash
 from jaxgpt.sharding import partition, resize
 
 QUERY_BLOCK = 128
+MOST_QUERIES = 512  # whose scores exist at once, so that memory grows with the length and not with its square
 
 
 def attend(
@@ -45,12 +46,13 @@ def _for_each_head(axes: str, x_BKGTx: jax.Array, y_BKSH: jax.Array) -> jax.Arra
 
 
 def causal_mask(places_BT: jax.Array, keys: int, window: int, segments_BS: jax.Array | None = None) -> jax.Array:
-    """[B, T, S] for queries that stand at these of S places. With segments, they must be the last T."""
+    """[B, T, S] for queries that stand at these of S places. With segments, all rows must have the same."""
     back_BTS = places_BT[..., None] - jnp.arange(keys)
     visible_BTS = (back_BTS >= 0) & (back_BTS < window) if window else back_BTS >= 0
     if segments_BS is None:
         return visible_BTS
-    return visible_BTS & (segments_BS[:, -places_BT.shape[1] :, None] == segments_BS[:, None])
+    own_BT = jax.lax.dynamic_slice_in_dim(segments_BS, places_BT[0, 0], places_BT.shape[1], axis=1)
+    return visible_BTS & (own_BT[..., None] == segments_BS[:, None])
 
 
 def reference(
@@ -66,11 +68,29 @@ def blocked(
     """Each block of queries meets only the keys that it can see, which skips nearly half of the work, or more."""
     length, blocks = q_BKGTH.shape[-2], []
     size = max(QUERY_BLOCK, length // 8)  # more blocks would save little and compile slowly
+    kernel = reference if size <= MOST_QUERIES else _in_turns
     for start in range(0, length, size):
         seen = slice(max(0, start - window + 1) if window else 0, start + size)
         q, segments = q_BKGTH[..., start : start + size, :], None if segments_BS is None else segments_BS[:, seen]
-        blocks.append(reference(q, k_BKSH[..., seen, :], v_BKSH[..., seen, :], segments, scale=scale, window=window))
+        blocks.append(kernel(q, k_BKSH[..., seen, :], v_BKSH[..., seen, :], segments, scale=scale, window=window))
     return jnp.concatenate(blocks, axis=-2)
+
+
+def _in_turns(
+    q_BKGTH: jax.Array, k_BKSH: jax.Array, v_BKSH: jax.Array, segments_BS: Any = None, *, scale: float, window: int
+) -> jax.Array:
+    """The reference, for a few queries at a time. The backward pass works their scores out again."""
+    T, S = q_BKGTH.shape[-2], k_BKSH.shape[-2]
+    size = min(T, 2 * QUERY_BLOCK)
+
+    @jax.checkpoint
+    def some(first: jax.Array) -> jax.Array:
+        visible_BTS = causal_mask((S - T + first + jnp.arange(size))[None], S, window, segments_BS)
+        return attend(jax.lax.dynamic_slice_in_dim(q_BKGTH, first, size, axis=-2), k_BKSH, v_BKSH, scale, visible_BTS)
+
+    # The last turn reaches back to be a full one, and what it repeats is left out.
+    *turns, last = jax.lax.map(some, jnp.minimum(jnp.arange(0, T, size), T - size))
+    return jnp.concatenate([*turns, last[..., -T % size :, :]], axis=-2)
 
 
 def cudnn(

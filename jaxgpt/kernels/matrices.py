@@ -82,9 +82,8 @@ def _in_integers(x_NI: jax.Array, values_OI: jax.Array) -> jax.Array:
     unit_N1 = jnp.abs(x_NI).max(axis=1, keepdims=True).astype(jnp.float32) / (127 * 128) + 1e-30
     whole_NI = (x_NI / unit_N1).astype(jnp.int32)
     both_MI = jnp.concatenate([whole_NI >> 7, whole_NI & 127]).astype(jnp.int8)
-    if (
-        len(both_MI) <= 4
-    ):  # the library repacks its right operand at every call. XLA would undo a transpose of the bare product
+    # The library repacks its right operand at every call. XLA would undo a transpose of the bare product.
+    if len(both_MI) <= 4:
         y_MO = product("OI,MI->OM", values_OI, both_MI, jnp.int32).astype(jnp.float32).T
     else:
         y_MO = product("MI,OI->MO", both_MI, values_OI, jnp.int32).astype(jnp.float32)

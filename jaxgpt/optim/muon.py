@@ -48,11 +48,8 @@ def orthogonalised(matrices: Tree, iterations: int) -> Tree:
     for shape, members in groups.items():
         parts = [leaves[i].reshape(-1, *shape) for i in members]  # experts and stacks have further axes
         # A CPU has no fast bf16, and elsewhere its three digits are enough.
-        on = {
-            name: functools.partial(_together, iterations, t)
-            for name, t in (("cpu", "float32"), ("default", "bfloat16"))
-        }
-        for i, part in zip(members, jax.lax.platform_dependent(parts, **on), strict=True):
+        exact, rounded = (functools.partial(_together, iterations, dtype) for dtype in ("float32", "bfloat16"))
+        for i, part in zip(members, jax.lax.platform_dependent(parts, cpu=exact, default=rounded), strict=True):
             leaves[i] = part.reshape(leaves[i].shape)
     return jax.tree.unflatten(structure, leaves)
 

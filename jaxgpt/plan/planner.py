@@ -1,25 +1,25 @@
 """A config's sizes, and the mesh and the micro-batch with which it fits some devices."""
 
-import collections
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from jax.sharding import AbstractMesh
 
-from jaxgpt.config import Config, Mesh, Ngram, Transformer, override
+from jaxgpt.config import Config, Mesh, Ngram, override
 from jaxgpt.config.tuning import TUNING_LENGTH
 from jaxgpt.errors import UserError, divisors
 from jaxgpt.hardware import ROOM, Chip, micro_batches, named_devices
 from jaxgpt.kernels import choose_kernels
-from jaxgpt.loading import described
-from jaxgpt.model import count_parameters, network
+from jaxgpt.model import network
 from jaxgpt.model.costs import Outline
 from jaxgpt.model.ngram import fitting_bytes
 from jaxgpt.optim.step import Learner, check_batch
 from jaxgpt.plan.memory import Pass, traceable
+from jaxgpt.plan.sizes import described, parameters_by_part
 from jaxgpt.sharding import Layout, Tree, abstract_mesh, batch_shards, for_products, mesh_shape
 
 MOST_TENSOR = 8  # tensor parallelism needs the fast links within one host
@@ -58,7 +58,7 @@ def plan(
     outline, cache = planner.outline, planner.outline.cache_bytes_per_token()
     result = {
         "model": planner.model.summary,
-        **_parameters(outline),
+        **parameters_by_part(outline),
         "length": length,
         "flops_per_token": outline.flops_per_token(length, frozen=bool(config.lora.rank)),
         "dtype": outline.model.kernels.dtype.dtype.name,
@@ -94,20 +94,6 @@ def plan(
     }
 
 
-def _parameters(outline: Outline) -> dict[str, Any]:
-    parts = collections.Counter[str]()
-    for name, specs in outline.specs.items():
-        for part, within in specs.items() if name.startswith("block_") else [(name, specs)]:
-            part = "norms" if within is not specs and part.endswith("_norm") else part.rstrip("_0123456789")
-            parts[part] += outline.copies([name]) * count_parameters(within)
-    total, config = outline.parameters(), outline.model.config
-    sizes = {"parameters": total, "active_parameters": outline.parameters(active=True), "parts": dict(+parts)}
-    if isinstance(config, Transformer):
-        tied = total - parts["head"]
-        sizes |= {"layers": config.layers, "parameters_tied": tied, "parameters_untied": tied + parts["tokens"]}
-    return sizes
-
-
 class Planner:
     def __init__(self, config: Config, chip: Chip, batch: int | None, length: int, tokens: int) -> None:
         self.config, self.chip, self.batch, self.length = config, chip, batch, length
@@ -118,11 +104,12 @@ class Planner:
         )
 
     def fewest(self, count: int) -> Fit:
-        """On the first power of two from `count` on that holds it. Failing that, the try that came nearest."""
-        powers = range((count - 1).bit_length(), MOST_DEVICES.bit_length())
+        """On the first doubling of the config's mesh, from `count` devices on, that holds it, or else comes nearest."""
+        unit = math.prod(size or 1 for size in vars(self.config.mesh).values())
+        powers = range((math.ceil(count / unit) - 1).bit_length(), (MOST_DEVICES // unit).bit_length())
         if not powers:
             raise UserError(f"A plan takes at most {MOST_DEVICES:,} devices.")
-        return _first_that_fits(functools.partial(self.training, self._asked_devices * 2**power) for power in powers)
+        return _first_that_fits(functools.partial(self.training, unit * 2**power) for power in powers)
 
     def training(self, count: int) -> Fit:
         """The config's own mesh, if it has one. If not, the one with the smallest replica, which talks the least."""
@@ -150,11 +137,6 @@ class Planner:
         needed, cache, mesh = min(fits, key=lambda fit: fit[0])
         sizes = {"bytes_per_device": needed, "cache_bytes_per_device": cache, "fits": needed <= self.room}
         return {"batch": rows, "devices": mesh.size, "mesh": dict(mesh.shape), **sizes}
-
-    @property
-    def _asked_devices(self) -> int:
-        sizes = self.config.mesh
-        return (sizes.data or 1) * sizes.fsdp * sizes.expert * sizes.tensor
 
     def _meshes(self, count: int) -> Iterator[AbstractMesh]:
         if self.config.mesh != Mesh():

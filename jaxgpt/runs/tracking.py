@@ -1,7 +1,6 @@
 """Sends a run's metrics to Weights & Biases. Nothing here runs unless `train.wandb` names a project."""
 
 import contextlib
-import importlib.util
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -10,11 +9,6 @@ from jaxgpt.caches import cache_folder, digest_of
 from jaxgpt.config import Config, to_dict
 from jaxgpt.errors import UserError, summary
 from jaxgpt.runs.metrics import Line
-
-
-def check_tracking(config: Config) -> None:
-    if config.train.wandb and not importlib.util.find_spec("wandb"):
-        raise UserError("train.wandb needs jaxgpt's `wandb` extra. Install it with: pip install '.[wandb]'")
 
 
 @contextlib.contextmanager

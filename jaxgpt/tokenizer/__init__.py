@@ -10,12 +10,15 @@ import tiktoken
 from jaxgpt.errors import UserError, suggest
 from jaxgpt.hub import CONFIG, ModelFiles
 from jaxgpt.remote import any_path
-from jaxgpt.tokenizer.base import Tokenizer, checked_text, pieces
+from jaxgpt.tokenizer.base import Tokenizer, pieces
 from jaxgpt.tokenizer.bpe import bpe_size, learn_bpe
 from jaxgpt.tokenizer.own import Bytes, Chars, OwnTokenizer, Tiktoken, gpt2, tiktoken_encoding
 from jaxgpt.tokenizer.pretrained import Pretrained, read_pretrained
 
-__all__ = ["Bytes", "Chars", "OwnTokenizer", "Pretrained", "Tiktoken", "Tokenizer", "checked_text", "pieces"]
+__all__ = [
+    "FILE_NAME", "KNOWN_SIZES", "Bytes", "Chars", "OwnTokenizer", "Pretrained", "Tiktoken", "Tokenizer",
+    "from_json", "is_learned", "make_tokenizer", "pieces", "read_tokenizer",
+]  # fmt: skip
 
 FILE_NAME = "tokenizer.jaxgpt.json"
 GPT1_REPOSITORY = "openai-community/openai-gpt"

@@ -28,7 +28,7 @@ class OwnTokenizer(Tokenizer):
         self.control_names, self.named_tokens = [END_OF_TEXT], {"bos_token": END_OF_TEXT, "eos_token": END_OF_TEXT}
 
     def encode_with_controls(self, text: str, continues: bool) -> np.ndarray:
-        parts = [np.append(self.encode(part), self.end_of_text) for part in text.split(END_OF_TEXT)]
+        parts = [np.append(self.encode(part), np.uint32(self.end_of_text)) for part in text.split(END_OF_TEXT)]
         return np.concatenate(parts)[:-1]
 
     def with_template(self, template: str) -> "OwnTokenizer":

@@ -41,13 +41,14 @@ def count(config: Config, folder: Path) -> Result:
         (config, corpus), earlier = start.corpus(folder, drafts), start.earlier
         if earlier:
             check_same_config(folder, earlier.config, config)
-        feed = corpus.feed(length := config.train.length or config.model.context)
-        if feed.has_segments or config.data.weights:
+        if corpus.train.examples or corpus.val.examples or config.data.weights or config.data.separate_documents:
             raise UserError("An n-gram counts running text as it is: no examples, data.weights or separate documents.")
+        corpus.feed(1)  # refuses a side that is too short to score; counting needs no whole window
         options = config.model
         assert isinstance(options, Ngram)
         _check_fits(options, len(corpus.train))
     keep_compiled_programs()
+    length = config.train.length or config.model.context
     if step_to_resume(folder):
         log(f"{folder} is finished: its text is counted.")
     else:

@@ -28,14 +28,8 @@ def split_cpu(config: Config) -> None:
     It must come before JAX starts, and it yields to any mesh, micro-batch or device count that the user chose.
     """
     counted = jax.config.values["jax_num_cpu_devices"] > 0 or "device_count" in os.environ.get("XLA_FLAGS", "")
-    if (
-        counted
-        or hosts.count() > 1
-        or config.init_from
-        or config.mesh != Mesh()
-        or config.train.micro_batch
-        or not is_narrow(config.model)
-    ):
+    chosen = counted or config.mesh != Mesh() or config.train.micro_batch
+    if chosen or hosts.count() > 1 or config.init_from or not is_narrow(config.model):
         return
     most = min(cores(), MOST_CPU_DEVICES)
     jax.config.update("jax_num_cpu_devices", max(n for n in divisors(config.train.batch or 1) if n <= most))
@@ -47,10 +41,8 @@ def check_state_fits(learner: Learner) -> None:
     needed = layout.bytes_per_device((specs, specs.weights))
     if needed > memory_bytes(layout.mesh):
         path, largest = max(jax.tree.leaves_with_path(learner.model_specs), key=lambda pair: math.prod(pair[1].shape))
-        name, shape = (
-            jax.tree_util.keystr(path, simple=True, separator="."),
-            " × ".join(f"{n:,}" for n in largest.shape),
-        )
+        name = jax.tree_util.keystr(path, simple=True, separator=".")
+        shape = " × ".join(f"{n:,}" for n in largest.shape)
         raise UserError(
             f"{count_parameters(learner.model_specs):,} weights with their gradients and optimizer state need "
             f"{_beside_the_room(learner, needed)}\nThe largest array is {name}, {shape}. "

@@ -13,7 +13,7 @@ from jaxgpt.config.tuning import TUNING_LENGTH, continued
 from jaxgpt.console import log
 from jaxgpt.data.batches import Feed
 from jaxgpt.data.corpus import Corpus, open_corpus
-from jaxgpt.errors import UserError
+from jaxgpt.errors import UserError, require_extra
 from jaxgpt.hardware import Device
 from jaxgpt.kernels import choose_kernels
 from jaxgpt.loading import Source, open_model
@@ -22,7 +22,6 @@ from jaxgpt.model.costs import Outline
 from jaxgpt.optim.step import Learner, check_batch
 from jaxgpt.runs.checkpoints import saved_steps
 from jaxgpt.runs.folder import Record, check_same_config, check_same_data, earlier_record
-from jaxgpt.runs.tracking import check_tracking
 from jaxgpt.sharding import Layout, batch_shards, make_mesh
 from jaxgpt.tokenizer import Pretrained, Tokenizer, read_tokenizer
 from jaxgpt.tokenizer.bpe import bpe_size
@@ -44,8 +43,11 @@ class Job:
     window: int | None  # see Record
     steps: int
     batch: int
-    length: int
     eval_tokens: int
+
+    @property
+    def length(self) -> int:
+        return self.feed.length
 
     @property
     def device(self) -> Device:
@@ -78,30 +80,12 @@ class Start:
 
 def settled(config: Config, folder: Path) -> Start:
     config, earlier, base = from_dict(to_dict(config)), earlier_record(folder), None
-    check_tracking(config)
+    if config.train.wandb:
+        require_extra("wandb", "wandb", "train.wandb")
     # Learning it again would be slow, and another version of the library might learn another.
     tokenizer = read_tokenizer(folder) if earlier and bpe_size(config.data.tokenizer) else None
     if config.init_from:
-        if not config.data.source:
-            raise UserError("Fine-tuning needs text. Name it with --config.data.source.")
-        if earlier and (earlier.config.init_from != config.init_from or saved_steps(folder)):
-            model, tokenizer = earlier.config.model, read_tokenizer(folder)
-        else:
-            base = open_model(config.init_from, config.init_checkpoint)
-            model, tokenizer = base.config, base.text_tokenizer()
-            if base.step is None and isinstance(tokenizer, Pretrained):
-                tokenizer = tokenizer.standing_alone(config.init_from)
-        if config.data.tokenizer not in (Data().tokenizer, tokenizer.name):
-            log(f"The tokenizer is that of {config.init_from}, so data.tokenizer has no effect.", "yellow")
-        model, length = continued(model, config.model, config.init_from), config.train.length
-        if length and length > model.context:
-            raise UserError(
-                f"train.length={length} is past the context of {config.init_from}, {model.context}. Lower it."
-            )
-        length = length or (earlier.config.train.length if earlier else None)
-        config = override(
-            dataclasses.replace(config, model=model), {"train.length": length, "data.tokenizer": tokenizer.name}
-        )
+        config, tokenizer, base = _tuning_start(config, config.init_from, folder, earlier)
     elif config.lora.rank:
         raise UserError("LoRA adapts a model that is trained already. Name one with --config.init_from.")
     else:
@@ -113,6 +97,29 @@ def settled(config: Config, folder: Path) -> Start:
             config = _with_batch(config, batch)
         check_same_config(folder, earlier.config, config, "model.vocab", "model.hashed_rows")
     return Start(config, earlier, tokenizer, base)
+
+
+def _tuning_start(
+    config: Config, name: str, folder: Path, earlier: Record | None
+) -> tuple[Config, Tokenizer, Source | None]:
+    """With the architecture and the tokenizer of the model `name`, which a run with a checkpoint no longer opens."""
+    if not config.data.source:
+        raise UserError("Fine-tuning needs text. Name it with --config.data.source.")
+    if earlier and (earlier.config.init_from != name or saved_steps(folder)):
+        base, model, tokenizer = None, earlier.config.model, read_tokenizer(folder)
+    else:
+        base = open_model(name, config.init_checkpoint)
+        model, tokenizer = base.config, base.text_tokenizer()
+        if base.step is None and isinstance(tokenizer, Pretrained):
+            tokenizer = tokenizer.standing_alone(name)
+    if config.data.tokenizer not in (Data().tokenizer, tokenizer.name):
+        log(f"The tokenizer is that of {name}, so data.tokenizer has no effect.", "yellow")
+    model, length = continued(model, config.model, name), config.train.length
+    if length and length > model.context:
+        raise UserError(f"train.length={length} is past the context of {name}, {model.context}. Lower it.")
+    length = length or (earlier.config.train.length if earlier else None)
+    changes = {"train.length": length, "data.tokenizer": tokenizer.name}
+    return override(dataclasses.replace(config, model=model), changes), tokenizer, base
 
 
 def plan_job(config: Config, folder: Path) -> Job:
@@ -133,7 +140,7 @@ def plan_job(config: Config, folder: Path) -> Job:
 
     train, window = config.train, max(start.base.window, feed.length) if start.base else earlier and earlier.window
     assert train.steps and train.batch and train.eval_tokens
-    sizes = train.steps, train.batch, feed.length, train.eval_tokens
+    sizes = train.steps, train.batch, train.eval_tokens
     return Job(config, folder, corpus, feed, learner, earlier, start.base, window or None, *sizes)
 
 

@@ -60,23 +60,18 @@ def first_screen(job: Job, start: int) -> None:
     paths = [kernels.dtype.dtype.name]
     if isinstance(model, Transformer):
         paths += [f"{kernels.attention} attention", f"{kernels.loss} loss"]
-        paths += [f"{type(kernels.experts).__name__.lower() if kernels.experts else 'reference'} experts"] * isinstance(
-            model.mlp, Experts
-        )
+        if isinstance(model.mlp, Experts):
+            paths.append(f"{type(kernels.experts).__name__.lower() if kernels.experts else 'reference'} experts")
     paths += [f"vocabulary padded to {padded:,}"] * (padded != model.vocab)
     row("Kernels", ", ".join(paths) + (f" ({kernels.note})" if kernels.note else ""))
     row("Steps", f"{job.steps:,} of {job.batch} × {job.length} tokens: {passes:.3g} passes over the data")
     held = f", flat for {optimizer.hold:.0%}" * (optimizer.hold > 0)
     row("Schedule", f"{optimizer.kind}, up to {optimizer.lr:g} at step {warmup_steps(optimizer, job.steps):,}{held}, "
         f"then {optimizer.decay} to {optimizer.lr * optimizer.floor:g}")  # fmt: skip
-    resuming = (
-        f", resuming from step {start:,}"
-        if start
-        else ", which has no checkpoint: starting again"
-        if job.earlier
-        else ""
-    )
-    row("Folder", f"{job.folder}" + resuming)
+    if start:
+        row("Folder", f"{job.folder}, resuming from step {start:,}")
+    else:
+        row("Folder", f"{job.folder}, which has no checkpoint: starting again" if job.earlier else str(job.folder))
 
     on_cpu = job.device.platform == "cpu"
     speed = cores() * CPU_CORE_FLOPS if on_cpu else 0.5 * mesh.size * (peak_flops(job.device) or math.inf)
