@@ -19,7 +19,7 @@ from jaxgpt.evals.scoring import Scorer, pair_request
 from jaxgpt.evals.tasks import open_task
 from jaxgpt.explain.steps import Explanation, check_size, follow
 from jaxgpt.files import check_unused, local_folder
-from jaxgpt.generate.choices import batches, open_draft
+from jaxgpt.generate.choices import batches, chunk_for, open_draft
 from jaxgpt.generate.decoding import Decoder
 from jaxgpt.generate.drafts import Draft, Lookup, OwnHeads, SmallerModel
 from jaxgpt.generate.loop import Memory, Text, Writer, streams
@@ -141,7 +141,8 @@ class LanguageModel:
             written = Continuation(self.tokenizer, options.max_new_tokens, options.stop_strings, " " * gap)
             texts.append(Text(row, stream, window if len(row) <= window else self.model.config.context, written))
         draft, draft_weights = self._draft(options.draft, options.draft_tokens)
-        decoder = Decoder(self.model, self._replica.abstract_mesh, self.tokenizer.size, options.cache, draft)
+        chunk = chunk_for(self.weights, self.mesh.devices.flat[0].platform)
+        decoder = Decoder(self.model, self._replica.abstract_mesh, self.tokenizer.size, options.cache, draft, chunk)
         return texts, Writer(decoder, (self.weights, draft_weights), self._replica, options)
 
     def _draft(self, given: Any, count: int | None) -> tuple[Draft | None, Tree]:

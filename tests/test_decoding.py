@@ -151,6 +151,7 @@ def test_a_growing_cache_and_many_batches_change_nothing(monkeypatch):
     right = lm.generate(prompts, **options)
     monkeypatch.setattr(loop, "FIRST_SLOTS", 1)
     monkeypatch.setattr(loop, "AHEAD", {})  # and chunks are sent ahead, as on an accelerator
+    monkeypatch.setattr(choices, "CPU_CHUNK_BYTES", 1)  # each of one pass, as for a large model
     monkeypatch.setitem(choices.MOST_ROWS, jax.default_backend(), 2)
     calls = programs_called(monkeypatch)
     assert lm.generate(prompts, **options) == right

@@ -16,7 +16,7 @@ from jaxgpt.data.sources import Found, locate
 from jaxgpt.data.tokens import FIRST, SCORED, open_prepared
 from jaxgpt.errors import UserError, located
 from jaxgpt.evals.scoring import Request, Scorer
-from jaxgpt.tokenizer import Tokenizer, read_tokenizer
+from jaxgpt.tokenizer import Chars, Tokenizer, read_tokenizer
 
 BLOCK = 2**16
 
@@ -86,12 +86,16 @@ class Perplexity:
                     yield from answers(example.encode(tokenizer), self._length)
 
     def _checked_size(self, content: Content, file: Path) -> int:
-        size, used = 0, set[str]()
-        for block in content.texts(file):
+        size = 0
+
+        def counted(block: str) -> str:
+            nonlocal size
             size += len(block.encode())
-            used.update(block)
+            return block
+
+        used = Chars.of(map(counted, content.texts(file))).alphabet
         with located(file):
-            self.tokenizer.encode("".join(sorted(used)))
+            self.tokenizer.encode(used)
         return size
 
     def _of_tokens(self, found: Found) -> Iterator[Request]:

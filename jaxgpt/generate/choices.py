@@ -1,4 +1,4 @@
-"""What is chosen before writing starts: the draft, and batches that fit the memory."""
+"""What is chosen before writing starts: the draft, the length of a chunk, and batches that fit the memory."""
 
 import functools
 import math
@@ -10,15 +10,17 @@ import jax
 
 from jaxgpt import hosts
 from jaxgpt.errors import UserError
+from jaxgpt.generate.decoding import CHUNK
 from jaxgpt.generate.loop import Text, Writer
 from jaxgpt.hardware import memory_bytes
 from jaxgpt.kernels import Kernels
 from jaxgpt.loading import Source, open_model
 from jaxgpt.model import Network
 from jaxgpt.model.costs import Outline
-from jaxgpt.sharding import bucket
+from jaxgpt.sharding import Tree, bucket
 
 MOST_ROWS = {"cpu": 32}  # in a batch; an accelerator takes more
+CPU_CHUNK_BYTES = 2**32  # of weights, which a CPU reads in about a fifth of a second
 
 
 def open_draft(source: Source, draft: Any) -> str | Source | None:
@@ -37,13 +39,22 @@ def open_draft(source: Source, draft: Any) -> str | Source | None:
     return draft
 
 
+def chunk_for(weights: Tree, platform: str) -> int:
+    """A large model's text would otherwise come in bursts, and run on for seconds past its end."""
+    return max(1, min(CHUNK, CPU_CHUNK_BYTES // max(1, _bytes_a_device(weights)))) if platform == "cpu" else CHUNK
+
+
+def _bytes_a_device(weights: Tree) -> int:
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(weights))
+
+
 def batches(texts: Sequence[Text], writer: Writer) -> list[list[Text]]:
     """Prompts of like length go together, the longest first, in batches of one size but for the last."""
     if len(texts) < 2:
         return [list(texts)] * len(texts)
     model, new = writer.decoder.model, int(writer.options.max_new_tokens)
-    held = sum(array.addressable_shards[0].data.nbytes for array in jax.tree.leaves(writer.weights))
-    room, platform = (min(hosts.gather(memory_bytes(writer.mesh))) - held) / 2, writer.mesh.devices.flat[0].platform
+    room = (min(hosts.gather(memory_bytes(writer.mesh))) - _bytes_a_device(writer.weights)) / 2
+    platform = writer.mesh.devices.flat[0].platform
     order, config = sorted(texts, key=lambda text: -len(text.ids)), model.config
     prompt, slots = (bucket(len(order[0].ids) + more, config.context) for more in (0, new))
     # A cache exists twice while it grows. Then come the work of the prefill, and a few copies of the logits.

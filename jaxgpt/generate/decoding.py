@@ -18,7 +18,7 @@ from jaxgpt.generate.sampling import Sampling
 from jaxgpt.model import Network
 from jaxgpt.sharding import Tree, resize
 
-CHUNK = 8  # passes between two looks by the host
+CHUNK = 8
 DRAFTED_CHUNK = 2
 
 
@@ -36,10 +36,11 @@ class Decoder:
     vocab: int  # ids from here on are never drawn
     use_cache: bool = True
     draft: Draft | None = None
+    chunk: int = CHUNK  # the most passes between two looks by the host
 
     @property
     def passes(self) -> int:
-        return DRAFTED_CHUNK if self.draft else CHUNK
+        return min(self.chunk, DRAFTED_CHUNK) if self.draft else self.chunk
 
     @property
     def guesses(self) -> int:

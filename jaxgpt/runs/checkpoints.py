@@ -118,7 +118,10 @@ class Saver:
             if hosts.is_first():
                 _path(self._folder).mkdir(parents=True, exist_ok=True)
                 _empty(self._folder, step)
-            response = ocp.save_checkpointables_async(_path(self._folder, step), self._layout.to_stored(arrays, specs))
+            stored, context = self._layout.to_stored(arrays, specs), ocp.Context()
+            context.array.saving.use_compression = False  # on floats it saves a twelfth, in twice the time
+            with context:
+                response = ocp.save_checkpointables_async(_path(self._folder, step), stored)
         self._writing = self._thread.submit(self._finish, step, response, dict(self._val_losses))
 
     def check(self, wait: bool = False) -> None:

@@ -49,7 +49,7 @@ class Bytes(OwnTokenizer):
 class Chars(OwnTokenizer):
     def __init__(self, alphabet: str) -> None:
         super().__init__("chars", [character.encode() for character in alphabet], kind="chars", alphabet=alphabet)
-        self._ids = np.full(0x110000, self.end_of_text, np.uint32)
+        self.alphabet, self._ids = alphabet, np.full(0x110000, self.end_of_text, np.uint32)
         self._ids[_code_points(alphabet)] = np.arange(len(alphabet))
 
     @classmethod
