@@ -8,6 +8,7 @@ Sharding, resuming, cached decoding and `plan` follow from what is written here.
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import optax
 
 from jaxgpt import config, model
@@ -17,9 +18,9 @@ from jaxgpt.sharding import Tree
 
 
 class SharedKeys(config.Attention, kind="shared_keys"):
-    """Each head's keys are its values too, which halves the cache. A gate then opens each head by itself."""
+    """Each head's keys are its values too, which halves the cache. Scores fade with distance, as in ALiBi."""
 
-    gate: bool = True
+    gate: bool = True  # opens each head by itself
 
 
 @model.layer.register(SharedKeys)
@@ -33,9 +34,11 @@ class SharedKeysLayer(model.Attention):
             return self.project_in(name, x_BTD, D, "heads", bias=False).reshape(B, T, N, -1).swapaxes(1, 2)
 
         seen_BNSH = write_slots(cache, heads("key"), context.positions_BT)
+        slopes_N111 = 2.0 ** (-8 * jnp.arange(1, N + 1) / N).reshape(N, 1, 1, 1)
         out_BTNH = self.attend(
-            heads("query")[:, :, None], seen_BNSH, seen_BNSH, context, cached=cache is not None, scale=(N / D) ** 0.5
-        )
+            heads("query")[:, :, None], seen_BNSH, seen_BNSH, context, cached=cache is not None, scale=(N / D) ** 0.5,
+            adjust=lambda scores, back: scores - slopes_N111 * back,
+        )  # fmt: skip
         if self.options.gate:  # Flax's own layers work too; every device holds their weights whole
             out_BTNH *= jax.nn.sigmoid(nn.Dense(N, dtype=x_BTD.dtype, name="gate")(x_BTD))[..., None]
         return self.join(out_BTNH, bias=False), seen_BNSH

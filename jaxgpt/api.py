@@ -19,7 +19,7 @@ from jaxgpt.evals.scoring import Scorer, pair_request
 from jaxgpt.evals.tasks import open_task
 from jaxgpt.explain.steps import Explanation, check_size, follow
 from jaxgpt.files import check_unused, local_folder
-from jaxgpt.generate.choices import batches, chunk_for, open_draft
+from jaxgpt.generate.choices import batches, can_cache, chunk_for, open_draft
 from jaxgpt.generate.decoding import Decoder
 from jaxgpt.generate.drafts import Draft, Lookup, OwnHeads, SmallerModel
 from jaxgpt.generate.loop import Memory, Text, Writer, streams
@@ -140,6 +140,7 @@ class LanguageModel:
             gap = self.tokenizer.ends_words and isinstance(prompt, str) and bool(prompt[-1:].strip())
             written = Continuation(self.tokenizer, options.max_new_tokens, options.stop_strings, " " * gap)
             texts.append(Text(row, stream, window if len(row) <= window else self.model.config.context, written))
+        options = options if can_cache(self.model) else dataclasses.replace(options, cache=False)
         draft, draft_weights = self._draft(options.draft, options.draft_tokens)
         chunk = chunk_for(self.weights, self.mesh.devices.flat[0].platform)
         decoder = Decoder(self.model, self._replica.abstract_mesh, self.tokenizer.size, options.cache, draft, chunk)

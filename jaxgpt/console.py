@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import textwrap
 import time
 from collections.abc import Callable, Iterator
 
@@ -17,8 +18,13 @@ def printable(text: str) -> str:
     return _CONTROLS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
-def log(message: str, style: str | None = None) -> None:
-    console.print(printable(message), style=style, soft_wrap=True)
+def log(message: str, style: str | None = None, indent: int = 0) -> None:
+    """In a terminal, long lines break between words and go on at `indent`. A path or a flag is never broken."""
+    lines = printable(message).split("\n")
+    if console.is_terminal:
+        wrapper = textwrap.TextWrapper(console.width, "", " " * indent, break_long_words=False, break_on_hyphens=False)
+        lines = list(map(wrapper.fill, lines))
+    console.print("\n".join(lines), style=style, soft_wrap=True)
 
 
 @contextlib.contextmanager

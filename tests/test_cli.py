@@ -1,6 +1,7 @@
 """The program as users run it, in processes of its own."""
 
 import dataclasses
+import io
 import json
 import re
 import shlex
@@ -11,9 +12,10 @@ from pathlib import Path
 
 import jax.numpy as jnp
 import pytest
+from rich.console import Console
 
 import jaxgpt
-from jaxgpt import main
+from jaxgpt import console, main
 from jaxgpt.tokenizer import Bytes
 from tests.helpers import BASE, language_model, small_run
 from tests.processes import flags, run
@@ -87,6 +89,14 @@ def test_a_mistake_gets_a_line_or_two(words, message, tmp_path, monkeypatch, cap
     out, err = capsys.readouterr()
     assert message in err and len(err.splitlines()) <= 2 and not out
     assert not list(tmp_path.iterdir())
+
+
+def test_a_terminal_gets_whole_words_and_a_pipe_whole_lines(monkeypatch):
+    for is_terminal, right in ((False, "One two --a-b-c-d-e-f\n"), (True, "One two\n  --a-b-c-d-e-f\n")):
+        screen = Console(file=io.StringIO(), force_terminal=is_terminal, width=10, highlight=False)
+        monkeypatch.setattr(console, "console", screen)
+        console.log("One two --a-b-c-d-e-f", indent=2)
+        assert screen.file.getvalue() == right
 
 
 def test_running_out_of_memory_names_the_ways_out(monkeypatch, capsys):

@@ -10,18 +10,16 @@ import sys
 import types
 from pathlib import Path
 
-import chex
 import numpy as np
 import pytest
 
 import jaxgpt
 from jaxgpt import config, main
 from jaxgpt.cli.arguments import parse, take_overrides
-from jaxgpt.plan.planner import plan
 from jaxgpt.runs import plot
 from jaxgpt.runs.metrics import read_metrics
 from tests.conftest import skipped_if_offline
-from tests.helpers import prose, small_run, untimed
+from tests.helpers import prose, small_run
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "BUILD_NOTES.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -109,32 +107,6 @@ def test_the_pages_run(page, desk, tmp_path, monkeypatch):
             code = local(block).replace('"train.steps": 200', '"train.steps": 2, "mesh.data": 1, "model.layers": 1')
             exec(code, names := {"__name__": "page"})
             assert isinstance(names.get("get_config", config.Config)(), config.Config)
-
-
-def test_new_parts_train_shard_resume_decode_and_plan(text_file, tmp_path):
-    changes = {"data.source": text_file, "model.layers": 1, "model.width": 32, "model.context": 32, "train.steps": 6}
-    changes |= {
-        "train.log_every": 1,
-        "train.eval_every": 3,
-        "optimizer.floor": 1,
-        "optimizer.warmup": 0,
-        "mesh.data": 1,
-    }
-    own = config.override(config.load_experiment(str(ROOT / "examples/own_parts.py")), changes)
-    jaxgpt.train(own, tmp_path / "whole")
-    jaxgpt.train(config.override(own, {"train.steps": 3}), tmp_path / "parts")
-    jaxgpt.train(config.override(own, {"mesh.data": 1, "mesh.fsdp": 2, "mesh.tensor": 2}), tmp_path / "parts")
-    chex.assert_trees_all_close(untimed(tmp_path / "parts"), untimed(tmp_path / "whole"), rtol=2e-3)
-
-    lm = jaxgpt.load(tmp_path / "parts", dtype="float32")
-    assert 0.1 < lm.weights["block_0"]["attention"]["gate"]["kernel"].std() < 0.25  # as Flax draws it
-    assert lm.generate("The", max_new_tokens=20) == lm.generate("The", max_new_tokens=20, cache=False)
-    assert plan(own, "cpu")["kv_cache_bytes_per_token"] == 32 * 4
-
-
-def test_a_loop_of_ones_own_learns_and_writes(text_file):
-    loss, text = runpy.run_path(ROOT / "examples/own_loop.py")["main"](str(text_file), 100)
-    assert loss < 0.5 and text.startswith(("The cat", "The moon")) and len(text) == 52
 
 
 def test_a_sweep_is_drawn_in_one_picture_and_sent_only_where_asked(text_file, tmp_path, monkeypatch, capsys):

@@ -1,5 +1,6 @@
 """What the commands share: parsing with absl, help, and printing results."""
 
+import re
 import textwrap
 from typing import Any
 
@@ -40,7 +41,7 @@ def _fields_named(name: str) -> list[str]:
 
 
 def help_text(usage: str, values: flags.FlagValues) -> str:
-    lines = [usage.strip(), "", "Flags:"]
+    lines = [re.sub(r"(?m)^ *(?=jaxgpt )", "  ", usage.strip()), "", "Flags:"]
     for flag in sorted((values[name] for name in values), key=lambda flag: flag.name == "json"):
         name = f"--no{flag.name}" if flag.default is True else f"--{flag.name}"
         text = flag.help.partition(";\n")[0]  # absl adds a line of its own for a flag that may repeat

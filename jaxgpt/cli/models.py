@@ -29,7 +29,7 @@ def define_source_flags(values: flags.FlagValues) -> None:
 def define_model_flags(values: flags.FlagValues) -> None:
     define_source_flags(values)
     flags.DEFINE_string("dtype", None, "float32 or bfloat16. Default: float32 on CPU, else bfloat16.", values)
-    flags.DEFINE_enum("quantize", None, ["int8"], "Round the matrices to 8 bits, which decodes faster.", values)
+    flags.DEFINE_enum("quantize", None, ["int8"], "int8 rounds the matrices to 8 bits, which decodes faster.", values)
     for axis, job in _AXES.items():
         flags.DEFINE_integer(f"mesh.{axis}", None, f"Devices that {job}.", lower_bound=1, flag_values=values)
 

@@ -77,11 +77,10 @@ def main(arguments: list[str]) -> int:
 
 
 def _next_command(config: "Config", result: "Result", can_chat: bool) -> str:
-    from jaxgpt.config.codec import flatten, to_dict
+    from jaxgpt.config.codec import has_own_parts
 
     program = os.environ.get("JAXGPT_COMMAND", "jaxgpt")  # launch/run.sh sets it, since `jaxgpt` is then not on PATH
-    has_own_layers = any(name.endswith("module") for name in flatten(to_dict(config.model)))
-    model = [str(result.workdir), *([f"--experiment={FLAGS.config}"] if has_own_layers else [])]
+    model = [str(result.workdir), *([f"--experiment={FLAGS.config}"] if has_own_parts(config.model) else [])]
     if result.question and can_chat:
         return shlex.join([program, "chat", *model])
     prompt = result.opening if result.question else result.opening.strip().partition("\n")[0]

@@ -48,6 +48,11 @@ def flatten(fields: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def has_own_parts(section: Section) -> bool:
+    """Whether any variant in it comes from outside jaxgpt."""
+    return any(name.rpartition(".")[2] == "module" for name in flatten(to_dict(section)))
+
+
 def override(config: Config, changes: Mapping[str, Any]) -> Config:
     """`config` with fields replaced by dotted name. Values may be text, as on the command line."""
     changes = dict(changes)

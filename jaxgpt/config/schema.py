@@ -52,7 +52,8 @@ class Train(Section):
 class Optimizer(Variant):
     """A rule for updates. All share clipping and the schedule: a linear warm-up, a flat part, then a decay."""
 
-    # Whether a stack of like weights gets the updates that each would. Deep models then compile far faster.
+    # Whether stacking like weights, or padding a table with rows of zeros, changes no update. If so, deep models
+    # compile far faster. If not, the rule sees each weight as it is stored.
     takes_stacks: ClassVar[bool] = False
 
     lr: NonNegativeFloat = 6e-4  # the peak rate

@@ -12,4 +12,5 @@ def builtin_files() -> list[Path]:
     root = Path(sysconfig.get_path("stdlib"))
     names = sorted(sys.stdlib_module_names)  # and so nothing that was installed beside them
     files = [file for name in names for file in [root / f"{name}.py", *sorted((root / name).rglob("*.py"))]]
-    return [file for file in files if file.is_file() and _LEFT_OUT.isdisjoint(file.relative_to(root).parts)]
+    files = [file for file in files if file.is_file() and file.stat().st_size]
+    return [file for file in files if _LEFT_OUT.isdisjoint(file.relative_to(root).parts)]

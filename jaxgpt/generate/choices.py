@@ -1,4 +1,4 @@
-"""What is chosen before writing starts: the draft, the length of a chunk, and batches that fit the memory."""
+"""What is chosen before writing starts: the draft, the cache, the chunk, and batches that fit the memory."""
 
 import functools
 import math
@@ -9,6 +9,8 @@ from typing import Any
 import jax
 
 from jaxgpt import hosts
+from jaxgpt.config.codec import has_own_parts
+from jaxgpt.console import log
 from jaxgpt.errors import UserError
 from jaxgpt.generate.decoding import CHUNK
 from jaxgpt.generate.loop import Text, Writer
@@ -39,6 +41,14 @@ def open_draft(source: Source, draft: Any) -> str | Source | None:
     return draft
 
 
+@functools.cache
+def can_cache(model: Network) -> bool:
+    if has_own_parts(model.config) and not _outline(model).keeps_slots():
+        log("A layer of this model keeps no slot for each token, so the whole text is read again for each.", "dim")
+        return False
+    return True
+
+
 def chunk_for(weights: Tree, platform: str) -> int:
     """A large model's text would otherwise come in bursts, and run on for seconds past its end."""
     return max(1, min(CHUNK, CPU_CHUNK_BYTES // max(1, _bytes_a_device(weights)))) if platform == "cpu" else CHUNK
@@ -67,4 +77,8 @@ def batches(texts: Sequence[Text], writer: Writer) -> list[list[Text]]:
 
 @functools.cache
 def _cache_bytes(model: Network) -> int:
-    return Outline(model.clone(kernels=Kernels(model.kernels.dtype))).cache_bytes_per_token()
+    return _outline(model).cache_bytes_per_token()
+
+
+def _outline(model: Network) -> Outline:
+    return Outline(model.clone(kernels=Kernels(model.kernels.dtype)))

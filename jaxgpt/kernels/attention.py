@@ -27,9 +27,10 @@ def attend(
     visible_BTS: jax.Array,
     dropout: Callable[[jax.Array], jax.Array] = lambda weights: weights,
     show: Callable[[str, jax.Array], jax.Array] = lambda name, array: array,
+    adjust: Callable[[jax.Array], jax.Array] = lambda scores: scores,
 ) -> jax.Array:
     """Attention under any mask in which every query sees at least one key."""
-    scores_BKGTS = scale * _for_each_head("BKQH,BKSH->BKQS", q_BKGTH, k_BKSH)
+    scores_BKGTS = adjust(scale * _for_each_head("BKQH,BKSH->BKQS", q_BKGTH, k_BKSH))
     scores_BKGTS = show("masked scores", jnp.where(visible_BTS[:, None, None], scores_BKGTS, -jnp.inf))
     weights_BKGTS = jnp.exp(scores_BKGTS - jax.lax.stop_gradient(scores_BKGTS).max(axis=-1, keepdims=True))
     # The softmax's division waits for the output, which is far smaller than the weights.

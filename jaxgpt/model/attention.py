@@ -1,6 +1,7 @@
 """Causal attention, for training, prefill and decoding alike."""
 
 import functools
+from collections.abc import Callable
 
 import flax.linen as nn
 import jax
@@ -18,13 +19,16 @@ class Attention(Layer):
 
     def attend(
         self, q_BKGTH: jax.Array, k_BKSH: jax.Array, v_BKSH: jax.Array, context: Context, *,
-        cached: bool, scale: float, window: int = 0,
+        cached: bool, scale: float, window: int = 0, adjust: Callable | None = None,
     ) -> jax.Array:  # fmt: skip
-        """[B, T, N, H]. If `cached`, the keys are a cache's slots; if not, they are these T tokens."""
+        """[B, T, N, H]. If `cached`, the keys are a cache's slots; if not, they are these T tokens.
+
+        `adjust(scores_BKGTS, back_B11TS)` may change the scores, knowing how far back each key lies.
+        """
         (B, K, G, T, _), S = q_BKGTH.shape, k_BKSH.shape[-2]
         rate = 0 if context.dropout_keys_B is None else getattr(self.options, "dropout", 0)
         segments_BT = None if cached else context.segments_BT
-        if self.kernels.attention != "reference" and not cached and not rate:
+        if self.kernels.attention != "reference" and not (cached or rate or adjust):
             out_BKGTH = CAUSAL[self.kernels.attention](q_BKGTH, k_BKSH, v_BKSH, segments_BT, scale=scale, window=window)
         else:
             places_BT = context.positions_BT if cached else jnp.arange(T)[None]
@@ -34,7 +38,9 @@ class Attention(Layer):
                 k_BKSH, v_BKSH, places_BT = part(k_BKSH, first_B), part(v_BKSH, first_B), places_BT - first_B[:, None]
             visible_BTS = causal_mask(places_BT, S, window, segments_BT)
             drop = functools.partial(dropout, rate=rate, context=context, place="attention")
-            out_BKGTH = attend(q_BKGTH, k_BKSH, v_BKSH, scale, visible_BTS, drop, self.show)
+            back_B11TS = (places_BT[..., None] - jnp.arange(S))[:, None, None]
+            adjusted = (lambda scores: adjust(scores, back_B11TS)) if adjust else lambda scores: scores
+            out_BKGTH = attend(q_BKGTH, k_BKSH, v_BKSH, scale, visible_BTS, drop, self.show, adjusted)
         return jnp.moveaxis(out_BKGTH, 3, 1).reshape(B, T, K * G, -1)
 
     def join(self, out_BTNH: jax.Array, bias: bool) -> jax.Array:

@@ -9,7 +9,7 @@ import optax
 
 from jaxgpt.config import AdamW, Muon, Optimizer
 from jaxgpt.optim.muon import muon
-from jaxgpt.sharding import Tree
+from jaxgpt.sharding import Tree, resize
 
 
 @functools.singledispatch
@@ -27,6 +27,19 @@ def _adamw(options: AdamW, rate: jax.Array | float, specs: Tree) -> optax.Gradie
 
 
 update_rule.register(Muon, muon)
+
+
+def unpadded(rule: optax.GradientTransformation, specs: Tree) -> optax.GradientTransformation:
+    """For weights whose vocabulary is padded. The rule never sees that, so no mesh or device changes its statistics."""
+
+    def cut(arrays: Tree) -> Tree:
+        return jax.tree.map(lambda array, spec: resize(array, spec.shape), arrays, specs)
+
+    def update(grads: Tree, state: Tree, params: Tree = None) -> tuple[Tree, Tree]:
+        updates, state = rule.update(cut(grads), state, cut(params))
+        return jax.tree.map(lambda new, like: resize(new, like.shape), updates, grads), state
+
+    return optax.GradientTransformation(lambda params: rule.init(cut(params)), update)
 
 
 def warmup_steps(options: Optimizer, steps: int) -> int:

@@ -17,7 +17,7 @@ from jaxgpt.errors import UserError, nearest_divisors
 from jaxgpt.model import Network, create_weights, lora, stacks
 from jaxgpt.model.costs import Outline
 from jaxgpt.model.network import Mean
-from jaxgpt.optim.optimizers import update_rule
+from jaxgpt.optim.optimizers import unpadded, update_rule
 from jaxgpt.sharding import BATCH, ROWS, Layout, Spec, Tree, batch_shards, for_products, row_shards, shapes_of
 
 
@@ -72,6 +72,8 @@ class Learner:
         def spec_of(path: tuple, array: jax.ShapeDtypeStruct) -> Spec:
             owner = next((by_path[path[i:]] for i in range(len(path)) if path[i:] in by_path), None)
             axes = owner.axes if owner and owner.shape == array.shape else (None,) * array.ndim
+            if not self.optimizer.takes_stacks:  # it is never padded
+                axes = tuple(None if axis == "vocab" else axis for axis in axes)
             return Spec(array.shape, axes, dtype=array.dtype)
 
         optimizer = jax.eval_shape(update_rule(self.optimizer, 0.0, weights).init, shapes_of(weights))
@@ -97,9 +99,12 @@ class Learner:
         """From random weights, or from those of `start`, which it uses up."""
         frozen, start = (start, None) if self.lora.rank else (None, start)
         weights = self.hold(start or create_weights(self.specs.weights, self.layout, seed))
-        init = update_rule(self.optimizer, 0.0, self.held.weights).init
-        moments = jax.jit(init, out_shardings=self.layout.shardings(self.held.optimizer))(weights)
+        moments = jax.jit(self._rule(0.0).init, out_shardings=self.layout.shardings(self.held.optimizer))(weights)
         return State(weights, moments, self.hold(frozen))
+
+    def _rule(self, rate: jax.Array | float) -> optax.GradientTransformation:
+        rule = update_rule(self.optimizer, rate, self.held.weights)
+        return rule if self.optimizer.takes_stacks else unpadded(rule, self.held.weights)
 
     def whole(self, weights: Tree, frozen: Tree) -> Tree:
         """The weights as the model takes them."""
@@ -122,8 +127,7 @@ class Learner:
                 if self.optimizer.clip is not None:
                     factor *= jnp.minimum(1, self.optimizer.clip / grad_norm)
                 grads = optax.tree.scale(factor, grads)
-                rule = update_rule(self.optimizer, rate, self.held.weights)
-                updates, optimizer = rule.update(grads, state.optimizer, state.weights)
+                updates, optimizer = self._rule(rate).update(grads, state.optimizer, state.weights)
                 weights = self.model.after_update(optax.apply_updates(state.weights, updates), figures)
             return State(weights, optimizer, state.frozen), Metrics(figures.pop("loss"), grad_norm, figures)
 

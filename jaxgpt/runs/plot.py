@@ -4,6 +4,7 @@ import os
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -46,6 +47,8 @@ def plot_runs(folders: Sequence[Path], out: Path, by: str = "step") -> dict[str,
                 color=f"C{int(key == 'val_loss') if alone else n}", alpha=1 if alone or is_main else 0.3, linewidth=1.2,
                 markersize=4, label=f" {label} {last[name][key]:.3f}" if alone or is_main else None,
             )  # fmt: skip
+    if not alone:
+        _zoom(axes)
     axes.set_title(next(iter(runs)) * alone, parse_math=False)
     axes.set(xlabel=AXES[by], ylabel="loss (nats a token)", xlim=(0, None))
     axes.xaxis.set_major_locator(MaxNLocator(integer=by != "seconds", steps=[1, 2, 5, 10]))
@@ -53,10 +56,17 @@ def plot_runs(folders: Sequence[Path], out: Path, by: str = "step") -> dict[str,
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
-    axes.legend(frameon=False)
+    axes.legend(frameon=False, title=None if alone else "faint lines: training")
     with out.open("wb") as file:
         figure.savefig(file, format=kind, dpi=130)
     return last
+
+
+def _zoom(axes: Any) -> None:
+    """Runs differ by far less than their first steps fall, so those may leave the top of the picture."""
+    later = np.concatenate([y[x >= x[-1] / 10] for x, y in (line.get_xydata().T for line in axes.lines)])
+    if (later := later[np.isfinite(later)]).size and (span := np.ptp(later)):
+        axes.set_ylim(axes.dataLim.y0 - 0.05 * span, later.max() + 0.25 * span)
 
 
 def _names(folders: Sequence[Path]) -> list[str]:

@@ -21,7 +21,7 @@ LONG_ON_CPU, LONG_ON_ACCELERATOR = 2 * 3600, 2 * 86400
 
 
 def row(label: str, text: str) -> None:
-    log(f"{label:<10}{text}")
+    log(f"{label:<10}{text}", indent=10)
 
 
 def model_and_data(config: Config, specs: Tree, corpus: Corpus) -> None:
@@ -42,7 +42,7 @@ def _sources(job: Job) -> None:
             row("Examples", f"{total:,} for {side}, in {plural(sum(map(len, packed)), 'row')}")
             if cut or left_out:
                 log(f"{'':10}Past {job.length:,} tokens: {cut:,} lose the end of their answer, and {left_out:,} are "
-                    "left out, since none of it fits.", "yellow")  # fmt: skip
+                    "left out, since none of it fits.", "yellow", 10)  # fmt: skip
 
 
 def first_screen(job: Job, start: int) -> None:
@@ -78,7 +78,7 @@ def first_screen(job: Job, start: int) -> None:
     seconds = (job.steps - start) * job.batch * job.length * job.flops_per_token / speed
     if seconds > (LONG_ON_CPU if on_cpu else LONG_ON_ACCELERATOR):
         log(f"This run will take {duration(seconds)} or more on this machine.", "bold yellow")
-        log("For a model in two minutes, press Ctrl-C and try --config=tiny.", "bold yellow")
+        log("For a model in about a minute, press Ctrl-C and try --config=tiny.", "bold yellow")
 
 
 class Meter:
