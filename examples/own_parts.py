@@ -12,7 +12,6 @@ import jax.numpy as jnp
 import optax
 
 from jaxgpt import config, model
-from jaxgpt.model.base import write_slots
 from jaxgpt.optim.optimizers import update_rule
 from jaxgpt.sharding import Tree
 
@@ -33,7 +32,7 @@ class SharedKeysLayer(model.Attention):
             # project_in's weights are sharded, and LoRA and int8 reach them.
             return self.project_in(name, x_BTD, D, "heads", bias=False).reshape(B, T, N, -1).swapaxes(1, 2)
 
-        seen_BNSH = write_slots(cache, heads("key"), context.positions_BT)
+        seen_BNSH = model.write_slots(cache, heads("key"), context.positions_BT)
         slopes_N111 = 2.0 ** (-8 * jnp.arange(1, N + 1) / N).reshape(N, 1, 1, 1)
         out_BTNH = self.attend(
             heads("query")[:, :, None], seen_BNSH, seen_BNSH, context, cached=cache is not None, scale=(N / D) ** 0.5,
@@ -48,7 +47,7 @@ class Lion(config.Optimizer, kind="lion"):
     weight_decay: float = 0.5
 
 
-@update_rule.register
+@update_rule.register(Lion)
 def lion(options: Lion, rate: jax.Array | float, specs: Tree) -> optax.GradientTransformation:
     return optax.lion(rate, weight_decay=options.weight_decay, mask=jax.tree.map(lambda spec: spec.is_large, specs))
 

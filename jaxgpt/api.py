@@ -129,6 +129,10 @@ class LanguageModel:
     def _replica(self) -> jax.sharding.Mesh:
         return jax.tree.leaves(self.weights)[0].sharding.mesh
 
+    @functools.cached_property
+    def _can_cache(self) -> bool:
+        return can_cache(self.model, self.weights, self._replica.abstract_mesh)
+
     def _stream(self, prompt: Prompt, options: Options, memory: Memory | None) -> Iterator[str]:
         (text,), writer = self._start([prompt], options)
         return filter(None, (text.written.take() for _ in writer.fill([text], 1, memory)))
@@ -140,7 +144,7 @@ class LanguageModel:
             gap = self.tokenizer.ends_words and isinstance(prompt, str) and bool(prompt[-1:].strip())
             written = Continuation(self.tokenizer, options.max_new_tokens, options.stop_strings, " " * gap)
             texts.append(Text(row, stream, window if len(row) <= window else self.model.config.context, written))
-        options = options if can_cache(self.model) else dataclasses.replace(options, cache=False)
+        options = dataclasses.replace(options, cache=options.cache and self._can_cache)
         draft, draft_weights = self._draft(options.draft, options.draft_tokens)
         chunk = chunk_for(self.weights, self.mesh.devices.flat[0].platform)
         decoder = Decoder(self.model, self._replica.abstract_mesh, self.tokenizer.size, options.cache, draft, chunk)

@@ -1,5 +1,6 @@
 import contextlib
 import functools
+import gc
 import os
 import tempfile
 from pathlib import Path
@@ -11,6 +12,7 @@ import jaxgpt
 from jaxgpt.errors import UserError
 from jaxgpt.tokenizer import make_tokenizer
 
+gc.set_threshold(100_000)  # as the program does
 jax.config.update("jax_num_cpu_devices", 12)
 if jax.default_backend() == "cpu":
     # Compiling is most of the tests' time. This spares LLVM's passes, here and in the processes that tests start.

@@ -5,7 +5,6 @@ import runpy
 from pathlib import Path
 
 import chex
-import flax.linen as nn
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -13,6 +12,7 @@ import pytest
 
 import jaxgpt
 from jaxgpt import config, model
+from jaxgpt.errors import UserError
 from jaxgpt.kernels import Kernels
 from jaxgpt.optim.optimizers import update_rule
 from jaxgpt.plan.planner import plan
@@ -27,8 +27,11 @@ class Factored(config.Optimizer, kind="factored"):
     pass
 
 
-class RunningSum(config.Attention, kind="running_sum"):
-    returns_state: bool = False
+class Uncached(config.MultiHead, kind="uncached"):
+    """Three ways for a layer to give other results from a cache."""
+
+    fault: str = ""
+    sizes: tuple[float, float] = (1, 2)
 
 
 @update_rule.register(Factored)
@@ -36,14 +39,13 @@ def factored(options, rate, specs):
     return optax.adafactor(rate, min_dim_size_to_factor=8)
 
 
-@model.layer.register(RunningSum)
-class RunningSumLayer(model.Attention):
-    @nn.compact
+@model.layer.register(Uncached)
+class UncachedLayer(model.MultiHead):
     def __call__(self, x_BTD, context, cache):
-        sums_BTD = jnp.cumsum(x_BTD, axis=1)
-        return self.project_out("out", sums_BTD, "heads", False), sums_BTD[
-            :, -1
-        ] if self.options.returns_state else None
+        if self.options.fault == "reads the token before":
+            return super().__call__(jnp.pad(x_BTD, [(0, 0), (1, 0), (0, 0)])[:, :-1], context, cache)
+        out_BTD, cache = super().__call__(x_BTD, context, cache)
+        return out_BTD, {"no cache": None, "a running state": out_BTD[:, -1]}.get(self.options.fault, cache)
 
 
 def test_new_parts_train_shard_resume_decode_and_plan(text_file, tmp_path):
@@ -79,10 +81,31 @@ def test_an_optimizer_with_statistics_of_whole_rows_never_sees_padding():
     chex.assert_trees_all_close(ours, right, rtol=1e-4)
 
 
-@pytest.mark.parametrize("returns_state", [False, True])
-def test_a_layer_that_keeps_no_slots_still_decodes_as_its_full_pass(returns_state):
-    lm = language_model(dataclasses.replace(BASE, layers=1, attention=RunningSum(returns_state=returns_state)))
+@pytest.mark.parametrize("fault", ["", "no cache", "a running state", "reads the token before"])
+def test_a_layer_that_the_cache_would_change_decodes_without_it(fault, capsys):
+    lm = language_model(dataclasses.replace(BASE, layers=1, attention=Uncached(fault=fault)))
     assert lm.generate("Hello", max_new_tokens=12, temperature=0)[0].tokens == greedy_by_full_passes(lm, "Hello", 12)
+    assert ("whole text again" in capsys.readouterr().err) == bool(fault)
+
+
+def test_a_subclass_inherits_fields_but_no_implementation_and_no_promise():
+    class Forgotten(config.AdamW, kind="forgotten"):
+        pass
+
+    assert config.AdamW.takes_stacks and not Forgotten.takes_stacks
+    with pytest.raises(UserError, match=r"@update_rule.register\(Forgotten\)"):
+        update_rule(Forgotten(), 0.1, {})
+    with pytest.raises(TypeError, match="beta1 needs a type annotation"):
+
+        class Untyped(config.AdamW, kind="untyped"):
+            beta1 = 0.5
+
+
+def test_own_fields_take_overrides_and_positions_that_nothing_reads_are_refused():
+    own = config.Config(model=dataclasses.replace(BASE, attention=Uncached()))
+    assert config.override(own, {"model.attention.sizes": "0.8,0.9"}).model.attention.sizes == (0.8, 0.9)
+    with pytest.raises(UserError, match="rotary positions would be idle"):
+        config.override(own, {"model.attention": "average", "model.positions": "rotary"})
 
 
 def test_adjusted_scores_are_told_how_far_back_each_key_lies():

@@ -45,6 +45,7 @@ def main(arguments: list[str]) -> int:
 
     length = 3 if FLAGS.length is None else FLAGS.length
     if FLAGS.config:
+        models.import_layers(FLAGS)
         config = override(load_experiment(name), overrides)
         length = length if FLAGS.prompt is None else len(tokenizer_of(config.data).encode_prompt(FLAGS.prompt))
         explanation = steps.shapes(network(described(config)), length)

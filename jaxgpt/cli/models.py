@@ -21,9 +21,20 @@ _AXES = {
 }
 
 
+def define_experiment_flag(values: flags.FlagValues) -> None:
+    flags.DEFINE_string("experiment", None, "For a run with layers of your own: the file that defines them.", values)
+
+
+def import_layers(values: flags.FlagValues) -> None:
+    from jaxgpt.config import load_experiment
+
+    if values.experiment:
+        load_experiment(values.experiment)
+
+
 def define_source_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_string("checkpoint", "latest", "Of a run: latest, best or a step.", values)
-    flags.DEFINE_string("experiment", None, "Of a run with layers of your own: the file that defines them.", values)
+    define_experiment_flag(values)
 
 
 def define_model_flags(values: flags.FlagValues) -> None:
@@ -50,12 +61,10 @@ def one_model(words: list[str], example: str) -> str:
 
 
 def open_source(name: str, values: flags.FlagValues) -> "Source":
-    from jaxgpt.config import load_experiment
     from jaxgpt.loading import named_dtype, open_model
 
     named_dtype(values.dtype)
-    if values.experiment:
-        load_experiment(values.experiment)
+    import_layers(values)
     return open_model(name, values.checkpoint)
 
 

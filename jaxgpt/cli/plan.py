@@ -11,6 +11,7 @@ from typing import Any
 
 from absl import flags
 
+from jaxgpt.cli import models
 from jaxgpt.cli.arguments import new_flags, parse, show, take_overrides
 from jaxgpt.console import duration, gibibytes, plural
 from jaxgpt.errors import UserError
@@ -24,6 +25,7 @@ flags.DEFINE_integer(
 flags.DEFINE_integer("length", None, "Tokens in a sequence. Default: the config's.", flag_values=FLAGS)
 flags.DEFINE_float("tokens", None, "Tokens to train on. Default: the steps', or 20 a parameter.", flag_values=FLAGS)
 flags.DEFINE_float("mfu", 0.4, "The share of the devices' peak that the time assumes.", flag_values=FLAGS)
+models.define_experiment_flag(FLAGS)
 
 _PARTS = {"tokens": "token table", "mlp": "MLP", "final_norm": "final norm", "mtp": "multi-token heads"}
 _PARTS |= {"logs": "probabilities", "left": "back-off weights"}
@@ -36,6 +38,7 @@ def main(arguments: list[str]) -> int:
 
     from jaxgpt.config import load_experiment, override
 
+    models.import_layers(FLAGS)
     config = override(load_experiment(FLAGS.config), overrides)
 
     import jax

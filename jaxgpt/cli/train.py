@@ -25,18 +25,19 @@ from typing import TYPE_CHECKING
 
 from absl import flags
 
-from jaxgpt.cli import cluster
+from jaxgpt.cli import cluster, models
 from jaxgpt.cli.arguments import new_flags, parse, show, take_overrides
 from jaxgpt.errors import UserError
 
 if TYPE_CHECKING:
-    from jaxgpt.config import Config
+    from jaxgpt.api import LanguageModel
     from jaxgpt.training.result import Result
 
 FLAGS = new_flags()
 flags.DEFINE_string("config", None, "An experiment file, or the name of a shipped one, such as tiny.", FLAGS)
 flags.DEFINE_string("workdir", None, "The run folder. Default: runs/<config name>.", FLAGS)
 flags.DEFINE_bool("profile", False, "Trace a few steps, and say where their time goes.", FLAGS)
+models.define_experiment_flag(FLAGS)
 cluster.define_flags(FLAGS)
 
 
@@ -50,6 +51,7 @@ def main(arguments: list[str]) -> int:
 
     from jaxgpt.config import load_experiment, override
 
+    models.import_layers(FLAGS)
     config = override(load_experiment(FLAGS.config), overrides)
 
     from jaxgpt.api import load
@@ -70,18 +72,20 @@ def main(arguments: list[str]) -> int:
     lm = load(result.workdir)
     sample = result.opening + lm.generate([result.question or result.opening])[0].text
     validation = "" if result.val_loss is None else f", validation loss {result.val_loss:.4f}"
-    command = _next_command(config, result, can_chat=bool(lm.tokenizer.chat_template))
+    command = _next_command(lm, result)
     summary = f"Finished at step {result.step:,}{validation}. Plot: {result.workdir / PLOT}\nTry next: {command}"
     show(FLAGS, document | {"finished": True, "sample": sample}, f"\n{sample}\n\n{summary}")
     return 0
 
 
-def _next_command(config: "Config", result: "Result", can_chat: bool) -> str:
+def _next_command(lm: "LanguageModel", result: "Result") -> str:
     from jaxgpt.config.codec import has_own_parts
 
     program = os.environ.get("JAXGPT_COMMAND", "jaxgpt")  # launch/run.sh sets it, since `jaxgpt` is then not on PATH
-    model = [str(result.workdir), *([f"--experiment={FLAGS.config}"] if has_own_parts(config.model) else [])]
-    if result.question and can_chat:
+    model = [str(result.workdir)]
+    if has_own_parts(lm.source.config):
+        model.append(f"--experiment={FLAGS.experiment or FLAGS.config}")
+    if result.question and lm.tokenizer.chat_template:
         return shlex.join([program, "chat", *model])
     prompt = result.opening if result.question else result.opening.strip().partition("\n")[0]
     return f"{shlex.join([program, 'generate', *model])} --prompt={shlex.quote(prompt)}"

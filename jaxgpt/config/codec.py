@@ -8,8 +8,10 @@ from typing import Any
 from pydantic import ValidationError
 
 from jaxgpt.config.schema import Config
-from jaxgpt.config.sections import Section, Variant, adapter, field_names
+from jaxgpt.config.sections import Section, Variant, adapter, field_names, split_list
 from jaxgpt.errors import UserError, suggest
+
+_NONE = (None, "None", "none", "null")
 
 
 def to_dict(node: Any) -> Any:
@@ -68,7 +70,9 @@ def override(config: Config, changes: Mapping[str, Any]) -> Config:
             raise UserError(f"There is no config field {path}. {_suggest_field(path, section, fields)}")
         if isinstance(section[name], dict) and not isinstance(value, Section):
             raise UserError(f"{path} is a group of fields. Set one of them: {', '.join(section[name])}.")
-        section[name] = None if value in ("None", "none", "null") else to_dict(value)
+        if isinstance(old := section[name], tuple) and not any(isinstance(item, str) for item in old):
+            value = value if value in _NONE else split_list(value)
+        section[name] = None if value in _NONE else to_dict(value)
     return from_dict(fields)
 
 

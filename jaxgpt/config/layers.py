@@ -203,7 +203,12 @@ class Rotary(Positions, kind="rotary"):
     original_context: PositiveInt = 8192  # before the stretch
 
     def resolved(self, model: "Transformer") -> Self:
-        if (size := model.attention.resolved(model).turned_size) % 2:
+        if not (size := model.attention.resolved(model).turned_size):
+            raise UserError(
+                f"model.attention={model.attention.kind} turns nothing, so {self.kind} positions would be idle.\n"
+                "Choose learned positions. An attention of your own may give a `turned_size`, and call `turn`."
+            )
+        if size % 2:
             name = "rotary_size" if isinstance(model.attention, Latent) else "head_size"
             raise UserError(f"Rotary positions turn pairs, so model.attention.{name} must be even, not {size}.")
         if self.low_turns >= self.high_turns:

@@ -63,6 +63,10 @@ class Optimizer(Variant):
     floor: Fraction = 0.1  # the last rate, as a fraction of the peak
     clip: PositiveFloat | None = 1.0  # the largest gradient norm; None for no clipping
 
+    def __init_subclass__(cls, kind: str | None = None) -> None:
+        super().__init_subclass__(kind)
+        cls.takes_stacks = vars(cls).get("takes_stacks", False)  # another rule must claim it anew
+
 
 class AdamW(Optimizer, kind="adamw"):
     takes_stacks: ClassVar[bool] = True

@@ -3,16 +3,19 @@
 import contextlib
 import dataclasses
 import functools
+import inspect
 import json
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self, dataclass_transform
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self, TypeVar, dataclass_transform
 
 from pydantic import BeforeValidator, ConfigDict, Field, NonNegativeInt, PlainValidator, PositiveFloat, TypeAdapter
 
 from jaxgpt.errors import UserError, suggest
 
+T = TypeVar("T")
 
-def _split(value: Any) -> Any:
+
+def split_list(value: Any) -> Any:
     """On the command line a list is written 1,2,3."""
     if isinstance(value, str | int | float):
         return str(value).strip("()[]").replace(",", " ").split()
@@ -34,9 +37,13 @@ else:
     Size = Annotated[int, Field(gt=0)] | None
     Spread = PositiveFloat | None
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
-Numbers = Annotated[tuple[NonNegativeInt, ...], BeforeValidator(_split)]
-Weights = Annotated[tuple[PositiveFloat, ...], BeforeValidator(_split)]
+Numbers = Annotated[tuple[NonNegativeInt, ...], BeforeValidator(split_list)]
+Weights = Annotated[tuple[PositiveFloat, ...], BeforeValidator(split_list)]
 Paths = Annotated[str | Annotated[tuple[str, ...], Field(min_length=1)] | None, BeforeValidator(_listed)]
+
+
+def field_names(section: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(section)]
 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True)
@@ -48,6 +55,8 @@ class Section:
 
     def __init_subclass__(cls) -> None:
         dataclasses.dataclass(frozen=True, kw_only=True)(cls)
+        for name in (vars(cls).keys() & field_names(cls)) - inspect.get_annotations(cls).keys():
+            raise TypeError(f"{cls.__name__}.{name} needs a type annotation, or its default is ignored.")
 
     def __new__(cls, **fields: Any) -> Any:
         for name in fields.keys() - cls.__dataclass_fields__.keys():
@@ -83,8 +92,24 @@ class Variant(Section):
         return dataclasses.replace(self, **{name: v for name, v in defaults.items() if getattr(self, name) is None})
 
 
-def field_names(section: Any) -> list[str]:
-    return [field.name for field in dataclasses.fields(section)]
+class Implementations:
+    """Finds what is registered for a variant's very class. A parent's must not serve: it would train in its name."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._registered = name, dict[type, Any]()
+
+    def register(self, kind: type[Variant]) -> Callable[[T], T]:
+        def decorate(implementation: T) -> T:
+            self._registered[kind] = implementation
+            return implementation
+
+        return decorate
+
+    def __call__(self, options: Variant, *arguments: Any, **named: Any) -> Any:
+        if (kind := type(options)) not in self._registered:
+            mark = f"@{self._name}.register({kind.__name__})"
+            raise UserError(f"Nothing is registered for {kind.__name__}. Decorate what implements it with {mark}.")
+        return self._registered[kind](options, *arguments, **named)
 
 
 adapter: Callable[[type], TypeAdapter] = functools.cache(TypeAdapter)

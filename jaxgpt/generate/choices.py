@@ -7,19 +7,21 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from jaxgpt import hosts
 from jaxgpt.config.codec import has_own_parts
 from jaxgpt.console import log
 from jaxgpt.errors import UserError
-from jaxgpt.generate.decoding import CHUNK
+from jaxgpt.generate.decoding import CHUNK, with_slots
 from jaxgpt.generate.loop import Text, Writer
 from jaxgpt.hardware import memory_bytes
 from jaxgpt.kernels import Kernels
 from jaxgpt.loading import Source, open_model
 from jaxgpt.model import Network
 from jaxgpt.model.costs import Outline
-from jaxgpt.sharding import Tree, bucket
+from jaxgpt.sharding import Tree, bucket, row_shards
 
 MOST_ROWS = {"cpu": 32}  # in a batch; an accelerator takes more
 CPU_CHUNK_BYTES = 2**32  # of weights, which a CPU reads in about a fifth of a second
@@ -41,12 +43,25 @@ def open_draft(source: Source, draft: Any) -> str | Source | None:
     return draft
 
 
-@functools.cache
-def can_cache(model: Network) -> bool:
-    if has_own_parts(model.config) and not _outline(model).keeps_slots():
-        log("A layer of this model keeps no slot for each token, so the whole text is read again for each.", "dim")
-        return False
-    return True
+def can_cache(model: Network, weights: Tree, mesh: jax.sharding.AbstractMesh) -> bool:
+    """Layers from outside are tried on a few tokens: the last, read from the cache, must come out as in a full pass."""
+    if not has_own_parts(model.config):
+        return True
+    plain, last = model.clone(kernels=Kernels()), 7  # a length that no other axis is likely to have
+    ids_BT = np.tile(np.arange(last + 1) * 37 % model.config.vocab_size, (row_shards(mesh), 1))
+
+    def difference(weights: Tree) -> jax.Array | float:
+        with jax.sharding.use_abstract_mesh(mesh):
+            run = functools.partial(plain.apply, {"params": weights})
+            right_BD, cache = run(ids_BT)[0][:, last], run(ids_BT[:, :last])[1]
+            if any(entry.shape[-2:-1] != (last,) for entry in jax.tree.leaves(cache)):
+                return jnp.inf
+            cached_B1D = run(ids_BT[:, last:], np.full_like(ids_BT[:, :1], last), None, with_slots(cache, 2 * last))[0]
+            return jnp.linalg.norm(cached_B1D[:, 0] - right_BD) / jnp.linalg.norm(right_BD)
+
+    if not (agrees := bool(jax.jit(difference)(weights) < 1e-3)):
+        log("With a cache this model's layers give other results, so each token reads the whole text again.", "yellow")
+    return agrees
 
 
 def chunk_for(weights: Tree, platform: str) -> int:
@@ -77,8 +92,4 @@ def batches(texts: Sequence[Text], writer: Writer) -> list[list[Text]]:
 
 @functools.cache
 def _cache_bytes(model: Network) -> int:
-    return _outline(model).cache_bytes_per_token()
-
-
-def _outline(model: Network) -> Outline:
-    return Outline(model.clone(kernels=Kernels(model.kernels.dtype)))
+    return Outline(model.clone(kernels=Kernels(model.kernels.dtype))).cache_bytes_per_token()

@@ -22,6 +22,10 @@ CHUNK = 8
 DRAFTED_CHUNK = 2
 
 
+def with_slots(cache: Tree, count: int) -> Tree:
+    return jax.tree.map(lambda x: resize(x, (*x.shape[:-2], count, x.shape[-1])), cache)
+
+
 def right_guesses(guesses_BK: jax.Array, drawn_BK: jax.Array) -> jax.Array:
     """How many of each row's are kept."""
     return jnp.cumprod(guesses_BK == drawn_BK, axis=1).sum(axis=1)
@@ -63,7 +67,7 @@ class Decoder:
 
     def resized(self, rows: Rows, length: int) -> Rows:
         """Attention reads every slot, so a cache grows with its text."""
-        caches = jax.tree.map(lambda x: resize(x, (*x.shape[:-2], length, x.shape[-1])), (rows.cache, rows.draft_cache))
+        caches = with_slots((rows.cache, rows.draft_cache), length)
         tokens_BS = resize(rows.tokens_BS, (len(rows.tokens_BS), length + 1))
         return rows._replace(tokens_BS=tokens_BS, cache=caches[0], draft_cache=caches[1])
 

@@ -10,12 +10,17 @@ import jax.numpy as jnp
 from jaxgpt import config
 from jaxgpt.kernels.attention import CAUSAL, attend, causal_mask
 from jaxgpt.model.base import Context, Layer, dropout, layer, write_slots
+from jaxgpt.model.positions import Positions
 from jaxgpt.model.weights import normal, weight
 from jaxgpt.sharding import Spec, Tree, look_up
 
 
 class Attention(Layer):
     """A subclass makes queries, keys and values, chooses what to cache, and leaves the masks and kernels to this."""
+
+    def positions(self) -> Positions:
+        """Its `turn` applies rotary positions to queries and keys. Ask for it once in a call."""
+        return layer(self.config.positions, self.config, self.kernels, name="positions")
 
     def attend(
         self, q_BKGTH: jax.Array, k_BKSH: jax.Array, v_BKSH: jax.Array, context: Context, *,
@@ -52,7 +57,7 @@ class Attention(Layer):
 class MultiHead(Attention):
     @nn.compact
     def __call__(self, x_BTD: jax.Array, context: Context, cache: Tree | None) -> tuple[jax.Array, Tree]:
-        options, positions = self.options, layer(self.config.positions, self.config, self.kernels, name="positions")
+        options, positions = self.options, self.positions()
         (B, T, _), K, H = x_BTD.shape, options.key_heads, options.head_size
 
         def heads(name: str, count: int, placed: bool) -> jax.Array:

@@ -1,6 +1,5 @@
 """What every layer shares: how it is found from its config variant, projections, the cache and dropout."""
 
-import functools
 import math
 import zlib
 from typing import Any, NamedTuple
@@ -10,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxgpt.config import Transformer
+from jaxgpt.config.sections import Implementations
 from jaxgpt.kernels import Kernels
 from jaxgpt.kernels.products import Matrix, times
 from jaxgpt.model.weights import normal, stored_weight, weight
@@ -72,10 +72,8 @@ class Layer(Module):
         return 0.0 if self.config.zero_outputs else self.config.init_std / math.sqrt(2 * self.config.layers)
 
 
-@functools.singledispatch
-def layer(options: Any, config: Transformer, kernels: Kernels, *, name: str) -> Any:
-    """The Layer for a config variant. `@layer.register(Variant)` on a subclass of Layer adds one."""
-    raise NotImplementedError(f"No layer is registered for {type(options).__name__}; see `layer.register`.")
+# `layer(options, config, kernels, name=...)` is the Layer for a config variant.
+layer = Implementations("layer")
 
 
 class Linear(nn.Module):

@@ -77,15 +77,6 @@ class Outline:
         return round(flops)
 
     def cache_bytes_per_token(self) -> int:
-        return self.total(self._cache(1), lambda entry: math.prod(entry.shape) * entry.dtype.itemsize)
-
-    def keeps_slots(self) -> bool:
-        """Whether each block returns a slot for each token. One that returns nothing, or a running state, does not."""
-        cache = self._cache(length := 7)  # which no other axis is likely to have
-        every_block_has_some = all(jax.tree.leaves(cache[name]) for name in self._copies)
-        return every_block_has_some and all(entry.shape[-2:-1] == (length,) for entry in jax.tree.leaves(cache))
-
-    def _cache(self, length: int) -> Tree:
-        ids_BT = jax.ShapeDtypeStruct((1, length), jnp.int32)
-        _, cache, _ = jax.eval_shape(self.model.apply, {"params": shapes_of(self.specs)}, ids_BT)
-        return {f"block_{i}": entry for i, entry in enumerate(cache)} if isinstance(cache, list) else cache
+        _, cache, _ = jax.eval_shape(self.model.apply, {"params": shapes_of(self.specs)}, _ONE_TOKEN)
+        by_block = {f"block_{i}": entry for i, entry in enumerate(cache)} if isinstance(cache, list) else cache
+        return self.total(by_block, lambda entry: math.prod(entry.shape) * entry.dtype.itemsize)

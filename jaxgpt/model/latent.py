@@ -18,7 +18,7 @@ LATENT_NORM = config.RmsNorm(epsilon=1e-6)  # DeepSeek's, whatever the model's o
 class Latent(Attention):
     @nn.compact
     def __call__(self, x_BTD: jax.Array, context: Context, cache: Tree | None) -> tuple[jax.Array, Tree]:
-        options, positions = self.options, layer(self.config.positions, self.config, self.kernels, name="positions")
+        options, positions = self.options, self.positions()
         (B, T, _), N, H, R = x_BTD.shape, self.config.heads, options.head_size, options.rank
         std, size = self.config.init_std, H + options.rotary_size
 

@@ -1,12 +1,11 @@
 """What every kind of model offers to training, scoring and decoding."""
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxgpt.config import Model
+from jaxgpt.config.sections import Implementations
 from jaxgpt.kernels import Kernels
 from jaxgpt.kernels.loss import LOSSES, capped, scores_by_blocks
 from jaxgpt.kernels.matrices import Transposed
@@ -89,7 +88,5 @@ class Headed(Network):
         return losses_N.reshape(targets_BT.shape)
 
 
-@functools.singledispatch
-def network(config: Model, kernels: Kernels = Kernels()) -> Network:  # noqa: B008
-    """The Network for a kind of model. `@network.register(Kind)` on a subclass adds one."""
-    raise NotImplementedError(f"No network is registered for {type(config).__name__}; see `network.register`.")
+# `network(config, kernels)` is the Network for a kind of model.
+network = Implementations("network")

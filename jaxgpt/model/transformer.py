@@ -101,7 +101,7 @@ class Transformer(Headed):
         """The cache has an entry for each layer, and one for hashed runs. The side results are the experts' routing."""
         config, context = self.config.resolved(), make_context(tokens_BT, positions_BT, segments_BT, dropout_keys_B)
         x_BTD = self.show("token embedding", look_up(self.tokens_VD, tokens_BT, "vocab"))
-        caches, aux = list(cache or [None] * (config.layers + (config.hashed_order > 1))), dict[str, Any]()
+        caches = list(cache or [None] * (config.layers + (config.hashed_order > 1)))
         if config.embedding_norm:
             x_BTD = layer(config.norm, config, self.kernels, name="embedding_norm")(x_BTD)
         if config.hashed_order > 1:
@@ -110,22 +110,28 @@ class Transformer(Headed):
         x_BTD = layer(config.positions, config, self.kernels, name="positions")(x_BTD, context.positions_BT)
         x_BTD = dropout(x_BTD.astype(self.kernels.dtype), config.dropout, context, "embedding")
         context = context._replace(embedded_BTD=x_BTD)
+        x_BTD, routings = self._blocks(x_BTD, context, caches)
+        if not config.post_norm:
+            x_BTD = self.show("final norm", layer(config.norm, config, self.kernels, name="final_norm")(x_BTD))
+        return x_BTD, caches, {f"block_{i}": routing for i, routing in routings.items() if routing is not None}
+
+    @nn.nowrap
+    def _blocks(self, x_BTD: jax.Array, context: Context, caches: list[Tree]) -> tuple[jax.Array, dict[int, Any]]:
+        """Through each block in turn, which replaces its entry of `caches`. The rest only saves compiling."""
+        config, routings = self.config.resolved(), dict[int, Any]()
         traced = functools.cache(lambda at: jax.jit(Block(at, self.kernels, parent=None).apply))
         for i in self.only or range(config.layers):
             if self.has_variable("params", f"stack_{i}"):
-                x_BTD, routings = self._scan(i, x_BTD, context)
-                aux |= {f"block_{i + n}": routing for n, routing in enumerate(routings)}
-            elif f"block_{i}" not in aux:
-                x_BTD, caches[i], aux[f"block_{i}"] = self._block(i, traced)(x_BTD, context.in_block(i), caches[i])
-        if not config.post_norm:
-            x_BTD = self.show("final norm", layer(config.norm, config, self.kernels, name="final_norm")(x_BTD))
-        return x_BTD, caches, {name: routing for name, routing in aux.items() if routing is not None}
-
-    def _block(self, i: int, traced: Callable) -> Callable:
-        config, name = self.config.resolved().at_layer(i), f"block_{i}"
-        if self.kernels.trace_once and not self.only and self.has_variable("params", name):
-            return functools.partial(traced(config), {"params": self.get_variable("params", name)})
-        return Block(config, self.kernels, name=name)
+                x_BTD, in_stack = self._scan(i, x_BTD, context)
+                routings.update(enumerate(in_stack, i))
+            elif i not in routings:
+                name, at = f"block_{i}", config.at_layer(i)
+                if self.kernels.trace_once and not self.only and self.has_variable("params", name):
+                    block: Callable = functools.partial(traced(at), {"params": self.get_variable("params", name)})
+                else:
+                    block = Block(at, self.kernels, name=name)
+                x_BTD, caches[i], routings[i] = block(x_BTD, context.in_block(i), caches[i])
+        return x_BTD, routings
 
     def _scan(self, first: int, x_BTD: jax.Array, context: Context) -> tuple[jax.Array, list[Routing | None]]:
         """Through the blocks of a stack, with no cache. See `stacks`."""

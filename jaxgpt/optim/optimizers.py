@@ -1,6 +1,5 @@
 """From an optimizer's config to its optax transformation and its schedule."""
 
-import functools
 import math
 from collections.abc import Callable
 
@@ -8,25 +7,21 @@ import jax
 import optax
 
 from jaxgpt.config import AdamW, Muon, Optimizer
+from jaxgpt.config.sections import Implementations
 from jaxgpt.optim.muon import muon
 from jaxgpt.sharding import Tree, resize
 
-
-@functools.singledispatch
-def update_rule(options: Optimizer, rate: jax.Array | float, specs: Tree) -> optax.GradientTransformation:
-    """The rule at one learning rate. `@update_rule.register` on a function like this one adds an optimizer."""
-    raise NotImplementedError(f"No rule is registered for {type(options).__name__}; see `update_rule.register`.")
+# `update_rule(options, rate, specs)` is an optimizer's transformation at one learning rate.
+update_rule = Implementations("update_rule")
+update_rule.register(Muon)(muon)
 
 
-@update_rule.register
+@update_rule.register(AdamW)
 def _adamw(options: AdamW, rate: jax.Array | float, specs: Tree) -> optax.GradientTransformation:
     decays = jax.tree.map(lambda spec: spec.is_large, specs)
     return optax.adamw(
         rate, options.beta1, options.beta2, options.epsilon, weight_decay=options.weight_decay, mask=decays
     )
-
-
-update_rule.register(Muon, muon)
 
 
 def unpadded(rule: optax.GradientTransformation, specs: Tree) -> optax.GradientTransformation:
