@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -60,10 +60,12 @@ class LanguageModel:
     def tokenizer(self) -> Tokenizer:
         return self.source.text_tokenizer()
 
-    def generate(self, prompts: str | Sequence[Prompt], **options: Any) -> list[Completion]:
+    def generate(self, prompts: str | Iterable[Prompt], **options: Any) -> list[Completion]:
         """One completion for each prompt, which is a text or a list of ids. An empty text starts a new document."""
+        if isinstance(prompts, Mapping) or not isinstance(prompts, Iterable):
+            raise UserError(f"generate takes a text or a list of prompts, not a {type(prompts).__name__}.")
         chosen = read_options(options)
-        texts, writer = self._start([prompts] if isinstance(prompts, str) else prompts, chosen)
+        texts, writer = self._start([prompts] if isinstance(prompts, str) else list(prompts), chosen)
         groups = batches(texts, writer)
         with counting("Writing", len(texts), shown=len(groups) > 1) as advance:
             for group in groups:
@@ -198,7 +200,7 @@ def load(
 
 
 def export(
-    model: str | os.PathLike | Source,
+    model: str | os.PathLike | Source | LanguageModel,
     out: str | os.PathLike,
     *,
     checkpoint: str | int = "latest",
@@ -207,7 +209,7 @@ def export(
     """Writes a model as a new folder for transformers, and returns the name of its architecture there."""
     out, chosen = local_folder(out), named_dtype(dtype)
     hosts.on_first(lambda: check_unused(out))
-    source = open_model(model, checkpoint)
+    source = model.source if isinstance(model, LanguageModel) else open_model(model, checkpoint)
     if source.step is not None:
         log(f"Using the checkpoint of step {source.step}", "dim")
 

@@ -20,8 +20,10 @@ class ModelFiles:
         self._folder = folder if folder.is_dir() else None
         if self._folder:
             return
+        if folder.is_file():
+            raise UserError(f"{name} is a file, where a model belongs. Give a run folder or a Hugging Face model.")
         # What is plainly meant as a path is not sent to the hub as a name.
-        if not _HUB_NAME.fullmatch(name) or folder.exists() or (owner.name and owner.is_dir()):
+        if not _HUB_NAME.fullmatch(name) or (owner.name and owner.is_dir()):
             raise UserError(f"There is no folder {name}. Give a run folder, a Hugging Face folder or a hub name.")
         self._hub = _Repository(name, prefer_cache)
 

@@ -22,7 +22,7 @@ from jaxgpt.kernels import choose_kernels
 from jaxgpt.model import Network, lora, network
 from jaxgpt.model.costs import Outline
 from jaxgpt.remote import any_path, is_remote
-from jaxgpt.runs.folder import read_record
+from jaxgpt.runs.folder import CHECKPOINTS, read_record
 from jaxgpt.runs.metrics import read_metrics, series
 from jaxgpt.sharding import Layout, Tree, for_products, make_mesh
 from jaxgpt.tokenizer import Tokenizer, read_tokenizer
@@ -74,12 +74,13 @@ def open_model(model: str | os.PathLike | Source, checkpoint: str | int = "lates
     """`model` is a run folder, a Hugging Face folder or a hub name, or is open already."""
     if isinstance(model, Source):
         return model
+    if not isinstance(model, str | os.PathLike):
+        raise UserError(f"A model is named by a folder or a hub name, not by a {type(model).__name__}.")
     if is_remote(name := os.fspath(model)):
         return _open_run(name, checkpoint)
     files = ModelFiles(name)
     if not (fields := files.read_json(CONFIG)):
-        inside = [str(path.parent) for path in sorted(Path(name).expanduser().glob(f"*/{CONFIG}"))[:3]]
-        way_out = f" Did you mean {' or '.join(inside)}?" * bool(inside)
+        way_out = _nearby_models(Path(name).expanduser())
         raise UserError(f"{name} is not a run folder or a Hugging Face model: it has no {CONFIG}.{way_out}")
     if "format_version" in fields:
         return _open_run(name, checkpoint)
@@ -88,6 +89,13 @@ def open_model(model: str | os.PathLike | Source, checkpoint: str | int = "lates
     family, config = read_config(fields, name)
     origin = f"Converted by jaxgpt from `{_public(name)}`, whose licence applies."
     return Source(name, config, read_pretrained(files, fields), functools.partial(read_weights, files, family), origin)
+
+
+def _nearby_models(folder: Path) -> str:
+    if folder.parent.name == CHECKPOINTS:
+        return f" Did you mean {folder.parents[1]} --checkpoint={folder.name}?"
+    inside = [str(path.parent) for path in sorted(folder.glob(f"*/{CONFIG}"))[:3]]
+    return f" Did you mean {' or '.join(inside)}?" if inside else ""
 
 
 def _public(name: str) -> str:
@@ -149,6 +157,8 @@ def load_weights(source: Source, dtype: Any, mesh: Mesh | None) -> Loaded:
         layout.check(specs, source.config.key_heads)
         return layout
 
+    if not isinstance(mesh, Mesh | None):
+        raise UserError(f"mesh cannot be {mesh!r}. Give one such as jaxgpt.config.Mesh(tensor=2).")
     mesh = mesh or _smallest_mesh(source.name, specs, replica_of)
     layout = replica_of(mesh)
     return Loaded(model, source.read(specs, layout), specs, layout, make_mesh(mesh, jax.devices()))

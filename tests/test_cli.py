@@ -16,9 +16,13 @@ from rich.console import Console
 
 import jaxgpt
 from jaxgpt import console, main
+from jaxgpt.cli import models
+from jaxgpt.cli.arguments import parse
 from jaxgpt.tokenizer import Bytes
 from tests.helpers import BASE, language_model, small_run
 from tests.processes import flags, run
+
+STORED = Path(__file__).parent / "formats/1/run"
 
 
 @pytest.fixture(scope="module")
@@ -79,6 +83,11 @@ def test_a_moved_folder_generates_alone(unbroken, tmp_path):
         (["explain", "--config=tiny", "--html=no/page.html"], "cannot be written"),
         (["plot", "nowhere"], "no metrics.jsonl"),
         (["plot", ".", "--by=second"], "Did you mean seconds"),
+        (["eval", ".", "--data=a.txt", "--data=b.txt"], "--data is given twice"),
+        (["--config=tiny", "--config.data.source=a", "--config.data.source=b"], "source is given twice"),
+        (["eval", __file__, "--data=."], "is a file, where a model belongs"),
+        (["generate", str(STORED / "checkpoints/20")], "run --checkpoint=20"),
+        (["prepare", str(STORED), "--out=x"], "is a model"),
         (["chat"], "Name one model"),
         (["prepare", "nothing.txt", "--out=x"], "Nothing matches"),
     ],
@@ -139,11 +148,17 @@ def test_control_characters_are_shown_and_not_obeyed(tmp_path, capsys):
         weights["head"][0x1B] = 1
 
     lm = language_model(dataclasses.replace(BASE, vocab=257, tied=False), Bytes(), only_escapes)
-    jaxgpt.export(lm.source, tmp_path / "model")
+    jaxgpt.export(lm, tmp_path / "model")
     words = ["jaxgpt", "generate", str(tmp_path / "model"), "--prompt=é\r\x9b\t", "--max_new_tokens=2"]
     assert main.main(words) == main.main([*words, "--json"]) == 0
     text, document = capsys.readouterr().out.splitlines()
     assert (text, json.loads(document)[0]["text"]) == ("é\\x0d\\x9b\t\\x1b\\x1b", "\x1b\x1b")
+
+
+def test_a_stop_is_read_as_typed_and_as_an_escape():
+    (values := main.generate.FLAGS).unparse_flags()
+    parse(values, ["--stop=a\\nb"])
+    assert models.open_to_generate(str(STORED), values)[1]["stop"] == ["a\\nb", "a\nb"]
 
 
 def test_eval_of_a_prepared_side_and_of_an_export_give_the_runs_validation_loss(text_file, tmp_path, capsys):

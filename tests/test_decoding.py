@@ -179,7 +179,7 @@ def test_a_plain_chat_stops_where_the_model_starts_the_users_turn(tmp_path):
 
 def test_a_draft_by_name_is_loaded_once(tmp_path, monkeypatch):
     lm = language_model(BASE)
-    jaxgpt.export(lm.source, tmp_path)
+    jaxgpt.export(lm, tmp_path)
     right = lm.generate("ab", max_new_tokens=10, draft=tmp_path)
     monkeypatch.setattr(jaxgpt.api, "load", None)
     (row,) = lm.generate("ab", max_new_tokens=10, draft=str(tmp_path))

@@ -44,7 +44,7 @@ def test_gpt3s_shapes_need_no_weights(capsys):
 
 def test_the_page_holds_transformers_attention_and_its_prompt_as_text(tmp_path, capsys):
     lm = language_model(dataclasses.replace(MODELS["llama"], vocab=257), Bytes())
-    jaxgpt.export(lm.source, tmp_path / "model")
+    jaxgpt.export(lm, tmp_path / "model")
     words = ["jaxgpt", "explain", str(tmp_path / "model"), f"--prompt={HOSTILE}", f"--html={tmp_path / 'a.html'}"]
     assert main.main([*words, "--dtype=float32"]) == 0
     assert "\x1b" not in capsys.readouterr().out

@@ -81,7 +81,7 @@ def test_a_prompt_in_a_batch_equals_the_prompt_alone(options):
     lm = language_model(BASE)
     alone = [lm.generate(prompt, max_new_tokens=50, **options)[0] for prompt in PROMPTS]
     assert lm.generate(PROMPTS, max_new_tokens=50, **options) == alone
-    assert lm.generate(PROMPTS[::-1], max_new_tokens=50, **options) == alone[::-1]
+    assert lm.generate(reversed(PROMPTS), max_new_tokens=50, **options) == alone[::-1]
 
 
 def test_seeds_and_repeated_prompts_give_new_text():
@@ -148,6 +148,10 @@ def test_mistakes_are_refused_on_the_host():
         (lambda: lm.logits([[BASE.vocab]]), "from 0 to 66"),
         (lambda: lm.logits([[-1]]), "from 0 to 66"),
         (lambda: lm.logits([[1, 2], [3]]), "one length"),
+        (lambda: lm.generate({"prompt": "a"}), "not a dict"),
+        (lambda: lm.evaluate("perplexity", ["a.txt"]), "cannot be a list"),
+        (lambda: language_model(mesh={"tensor": 1}), "Mesh"),
+        (lambda: lm.explain("a").by_layer("atention"), "Did you mean attention"),
         (lambda: lm.logits([1, 2]), "rows of ids"),
     ]:
         with pytest.raises(UserError, match=message):

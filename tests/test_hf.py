@@ -171,7 +171,7 @@ def test_a_run_exports_with_the_same_logits_and_ids(tmp_path, tied, tokenizer, c
 
 def test_gpt2s_vocabulary_exports_with_its_own_merges(gpt2, tmp_path):
     lm = language_model(dataclasses.replace(BASE, layers=1, vocab=gpt2.size), gpt2)
-    jaxgpt.export(lm.source, tmp_path)
+    jaxgpt.export(lm, tmp_path)
     ours, theirs = (transformers.AutoTokenizer.from_pretrained(name) for name in (tmp_path, "openai-community/gpt2"))
     models = [json.loads(tokenizer.backend_tokenizer.to_str())["model"] for tokenizer in (ours, theirs)]
     assert models[0]["merges"] == models[1]["merges"] and ours.get_vocab() == theirs.get_vocab()
@@ -184,7 +184,7 @@ def test_biases_that_a_family_cannot_leave_out_are_written_as_zeros(tmp_path, qk
     lm = language_model(
         config.override(config.Config(model=MODELS["llama"]), {"model.attention.qk_norm": qk_norm}).model
     )
-    assert jaxgpt.export(lm.source, tmp_path) == architecture
+    assert jaxgpt.export(lm, tmp_path) == architecture
     assert_same_logits(lm, tmp_path)
     assert (
         transformers.AutoTokenizer.from_pretrained(tmp_path)("Hello").input_ids == lm.tokenizer.encode("Hello").tolist()
@@ -227,7 +227,7 @@ def test_a_model_that_no_family_holds_is_refused_by_its_options(base, changes, m
 def test_shipped_layouts_export(tmp_path, name, changes, architecture):
     small = {f"model.{field}": getattr(BASE, field) for field in ("layers", "width", "heads", "context", "vocab")}
     lm = language_model(config.override(config.load_experiment(name), small | changes).model)
-    assert jaxgpt.export(lm.source, tmp_path) == architecture
+    assert jaxgpt.export(lm, tmp_path) == architecture
     right = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)(torch.tensor(IDS).long()).logits.detach()
     for ours in (lm, load(tmp_path)):
         chex.assert_trees_all_close(ours.logits(IDS), right.numpy(), atol=1e-3)

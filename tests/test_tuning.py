@@ -79,6 +79,18 @@ def test_only_the_answer_and_its_end_are_scored(tmp_path):
     ]
 
 
+def test_an_instruction_is_joined_to_its_input(tmp_path):
+    records = [{"instruction": "Add", "input": text, "output": "=2"} for text in ("1+1", "")]
+    stream = corpus_of(write_records(tmp_path / "a.jsonl", records)).train
+    assert Bytes().decode(stream.read(0, 99)) == "Add\n\n1+1=2Add=2"
+
+
+def test_an_unknown_role_is_refused_where_it_would_drop_an_answer(tmp_path):
+    source = write_records(tmp_path / "a.jsonl", [{"messages": [*TURNS[:3], {"role": "asistant", "content": "dog"}]}])
+    with pytest.raises(UserError, match=r"line 1: .*'asistant'. Did you mean assistant"):
+        corpus_of(source)
+
+
 def test_examples_are_held_out_whole(tmp_path):
     source = write_records(tmp_path / "a.jsonl", [{"prompt": f"{n}?", "completion": n} for n in range(300)])
     for fraction in (None, 0.001):
@@ -159,11 +171,11 @@ def test_a_lora_run_stands_alone_resumes_chats_and_exports(base, tmp_path):
     assert (before["tokens"], before["loss"]) == (12, pytest.approx(series(read_metrics(run), "val_loss")[0], rel=1e-2))
     shutil.rmtree(base)
     result = jaxgpt.train(tuning("finetune_lora", base, chats, train__steps=150, **changes), run)
-    lm = jaxgpt.load(run, dtype="float32")
+    lm = jaxgpt.load(result, dtype="float32")
     assert lm.evaluate("perplexity", chats)["loss"] == pytest.approx(result.val_loss, rel=1e-2)
     assert ["".join(lm.chat(TURNS[:n], temperature=0, max_new_tokens=8)) for n in (1, 3)] == ["cat", "dog"]
 
-    jaxgpt.export(run, tmp_path / "out")
+    jaxgpt.export(lm, tmp_path / "out")
     ids = transformers.AutoTokenizer.from_pretrained(tmp_path / "out").apply_chat_template(
         TURNS[:3], add_generation_prompt=True
     )

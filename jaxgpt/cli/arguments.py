@@ -21,7 +21,7 @@ def new_flags() -> flags.FlagValues:
 def parse(values: flags.FlagValues, arguments: list[str]) -> list[str]:
     """Sets the flags, and returns the words that are not flags."""
     try:
-        return values(["jaxgpt", *arguments])[1:]
+        words = values(["jaxgpt", *arguments])[1:]
     except flags.UnrecognizedFlagError as error:
         name, known = error.flagname, [f"--{name}" for name in values]
         fields = _fields_named(name.replace("-", "_")) if "config" in values else []
@@ -29,6 +29,10 @@ def parse(values: flags.FlagValues, arguments: list[str]) -> list[str]:
         raise UserError(f"There is no flag --{name}. {way_out}") from None
     except flags.Error as error:
         raise UserError(f"{str(error).rstrip('.')}. See --help.") from None
+    for name in ("data", "prompts"):  # of other flags the last counts, but here that would drop a file
+        if name in values and values[name].present > 1:
+            raise UserError(f"--{name} is given twice. For several files, name their folder or a quoted glob.")
+    return words
 
 
 def _fields_named(name: str) -> list[str]:
@@ -70,6 +74,8 @@ def take_overrides(arguments: list[str]) -> tuple[dict[str, str], list[str]]:
             others.append(argument)
             continue
         name, equals, value = argument.removeprefix("--config.").partition("=")
+        if name in overrides and name.endswith("source"):
+            raise UserError(f"""--config.{name} is given twice. Write several as '["a.txt", "b.txt"]'.""")
         overrides[name] = value if equals else next(remaining, "--")
         if not equals and overrides[name].startswith("--"):
             raise UserError(f"{argument} needs a value, as in {argument}=VALUE.")

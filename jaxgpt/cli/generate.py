@@ -16,7 +16,8 @@ from jaxgpt.errors import UserError, located
 
 FLAGS = new_flags()
 flags.DEFINE_multi_string("prompt", None, "Text to continue; repeat it for a batch. Default: a new document.", FLAGS)
-flags.DEFINE_string("prompts", None, "A file with a prompt on each line, or in each record's `prompt`.", FLAGS)
+flags.DEFINE_string("prompts", None, "A file with a prompt on each line, or in each record.", FLAGS)
+flags.DEFINE_string("field", "prompt", "Of those records.", FLAGS)
 flags.DEFINE_string("encoding", "utf-8", "Of that file.", FLAGS)
 models.define_generation_flags(FLAGS)
 models.define_model_flags(FLAGS)
@@ -34,6 +35,8 @@ def main(arguments: list[str]) -> int:
             source.prompt_ids(prompt)
     lm = models.load_source(source, FLAGS)
 
+    if not given:
+        log("With no --prompt, the model starts a new document.", "dim")
     began = time.perf_counter()
     if len(prompts) == 1 and not FLAGS.json:
         write(prompts[0])
@@ -57,7 +60,7 @@ def _read(source: str) -> list[tuple[str, str]]:
     reader, found = Reader(FLAGS.encoding), []
     for file in text_files(locate(source), source):
         if suffix(file) in RECORDS:
-            found += [(record.text("prompt"), record.where) for record in reader.records(file, ["prompt"])]
+            found += [(record.text(FLAGS.field), record.where) for record in reader.records(file, [FLAGS.field])]
         else:
             found += [(line.removesuffix("\n"), f"{file}, line {n}") for n, line in reader.lines(file) if line.strip()]
     if not found:

@@ -74,8 +74,10 @@ def open_to_generate(name: str, values: flags.FlagValues) -> tuple["Source", dic
 
     from jaxgpt.generate.choices import open_draft
 
+    # A shell passes \n on as two characters, and either reading may be meant.
+    stops = [*options.stop_strings, *(text.replace("\\n", "\n").replace("\\t", "\t") for text in options.stop_strings)]
     source = open_source(name, values)
-    return source, vars(options) | {"draft": open_draft(source, options.draft)}
+    return source, vars(options) | {"stop": stops, "draft": open_draft(source, options.draft)}
 
 
 def load_source(source: "Source", values: flags.FlagValues) -> "LanguageModel":

@@ -57,6 +57,8 @@ def has_own_parts(section: Section) -> bool:
 
 def override(config: Config, changes: Mapping[str, Any]) -> Config:
     """`config` with fields replaced by dotted name. Values may be text, as on the command line."""
+    if not isinstance(config, Config):
+        raise UserError(f"override takes a Config, such as load_experiment gives, not a {type(config).__name__}.")
     changes = dict(changes)
     fields = to_dict(_with_kinds(config, changes))  # first, since a kind decides which fields there are
     if "train.epochs" in changes:  # asking for epochs gives up the experiment's own number of steps

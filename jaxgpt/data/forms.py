@@ -12,11 +12,11 @@ import numpy as np
 from jaxgpt.console import log
 from jaxgpt.data.readers import RECORDS, Reader, Record, find_field, suffix
 from jaxgpt.data.tokens import FIRST, SCORED
-from jaxgpt.errors import located
+from jaxgpt.errors import UserError, located
 from jaxgpt.tokenizer import Tokenizer
 from jaxgpt.tokenizer.chat import Spans, check_messages, encode_answers, for_chat
 
-_USUAL = [("messages",), ("prompt", "response"), ("prompt", "completion")]
+_USUAL = [("messages",), ("prompt", "response"), ("prompt", "completion"), ("instruction", "input", "output")]
 
 
 class Example(NamedTuple):
@@ -52,6 +52,8 @@ def open_content(files: Sequence[Path], field: str = "text", encoding: str = "ut
     """The first record shows what kind they all are. The start of every file is read, so that mistakes show early."""
     reader = Reader(encoding)
     first = next((record for file in files if suffix(file) in RECORDS for record in reader.records(file)), None)
+    if first is None and all(suffix(file) in RECORDS for file in files):
+        raise UserError(f"{files[0]} is empty: it holds no records. Give a file that does.")
     content = Content(files, *(_form(first, field) if first else ((field,), "documents")), reader)
     for file in files:
         if content.kind != "documents" or suffix(file) in RECORDS:
@@ -69,18 +71,19 @@ def _form(record: Record, field: str) -> tuple[tuple[str, ...], str]:
         if usual:
             log(f"Reading each record's text. To score only the answers, give the field as {','.join(usual)}.")
     else:
-        fields = usual or (tuple(field.split(",")) if field.count(",") == 1 else (field,))
-    if len(fields) == 2:
+        fields = usual or tuple(field.split(","))
+    if len(fields) > 1:
         return fields, "pairs"
     return fields, "conversations" if isinstance(record.get(*fields), list) else "documents"
 
 
 def _pair(record: Record, *fields: str) -> Example:
     # A spreadsheet's cell is text, and the same answer in JSON or Parquet may be a number.
-    prompt, response = (
+    *parts, response = (
         str(value) if type(value := record.get(field)) in (int, float) else record.checked(value, field)
         for field in fields
     )
+    prompt = "\n\n".join(filter(None, parts))
 
     def spans(tokenizer: Tokenizer) -> list[Spans]:
         answer = [*tokenizer.encode(response, continues=bool(prompt)).tolist(), tokenizer.end_of_text]
@@ -91,10 +94,11 @@ def _pair(record: Record, *fields: str) -> Example:
 
 def _conversation(record: Record, field: str) -> Example:
     messages = record.get(field)
-    if messages not in (None, []):
+    if isinstance(messages, list):
+        messages = [m | {"role": str(m.get("role")).strip().lower()} if isinstance(m, dict) else m for m in messages]
+    if messages := messages or []:
         with located(record.where):
             check_messages(messages)
-    messages = [message | {"role": message["role"].strip().lower()} for message in messages or []]
     texts = [record.checked(message["content"], field) for message in messages]
     is_answered = any(message["role"] == "assistant" for message in messages[1:])
     spans = functools.partial(encode_answers, messages=messages)

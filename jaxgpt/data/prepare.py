@@ -105,7 +105,8 @@ def prepare(
     documents, mark = draft.close(), draft.mark
     if not mark.tokens:
         name = files[0] if len(files) == 1 else f"{files[0]}, like the other {len(files) - 1:,} files,"
-        raise UserError(f"{name} is empty: it holds no {'answers' if examples else 'text'}. Give a file that does.")
+        lacking = "holds no response and no assistant's answer" if examples else "is empty: it holds no text"
+        raise UserError(f"{name} {lacking}. Give a file that does.")
 
     sizes, ranks = np.diff(documents["end"], prepend=0), documents["rank"]
     if examples:

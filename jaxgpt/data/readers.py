@@ -97,7 +97,8 @@ class Reader:
                     line += text.count("\n", 0, at)
                     raise UserError(
                         f"{path}, line {line}: {cause}this is not {self.encoding.upper()} text. "
-                        "Save it as plain text, or name its encoding with --encoding or data.encoding, such as cp1252."
+                        "Save it as plain text, or name its encoding with --encoding or data.encoding, "
+                        "such as cp1252 or utf-16."
                     )
                 yield line, text
                 line += text.count("\n")
@@ -180,8 +181,9 @@ class Reader:
         except csv.Error as error:
             if "field limit" in str(error):
                 _too_long(where)
+            cause = "text follows a closing quote" if "expected after" in str(error) else summary(error)
             raise UserError(
-                f"{where}: not a row of this table ({summary(error)}). A cell that holds a separator, a quote or a "
+                f"{where}: not a row of this table ({cause}). A cell that holds a separator, a quote or a "
                 "line break must stand in quotes, with its own quotes doubled."
             ) from None
 

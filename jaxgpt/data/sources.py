@@ -56,6 +56,8 @@ def locate(source: str) -> Found:
         dict.fromkeys(f for match in matches for f in (_wanted(within[match]) if match in within else [match]))
     )
     files = files if path.is_file() else _without_outputs(files)
+    if not files and (path / "config.json").is_file():
+        raise UserError(f"{source} is a model, and this needs text. To train on from it, use --config.init_from.")
     if not files:
         raise UserError(f"{source} holds no {', '.join(TEXTS)} files. Name others with a glob, as in 'src/*.py'.")
     for file in files:

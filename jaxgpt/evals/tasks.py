@@ -17,6 +17,8 @@ def open_task(name: str, data: str | os.PathLike, model: Source, **options: Any)
     """An option that is None is left at its default."""
     if name not in TASKS:
         raise UserError(f"There is no task {name!r}. {suggest(name, TASKS)}")
+    if not isinstance(data, str | os.PathLike):
+        raise UserError(f"data cannot be a {type(data).__name__}. Name a file, a folder or a glob.")
     options = {option: value for option, value in options.items() if value is not None}
     known = [field.name for field in dataclasses.fields(TASKS[name])][3:]
     for option in options.keys() - known:

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgpt.errors import UserError
+from jaxgpt.errors import UserError, suggest
 from jaxgpt.model import Network
 from jaxgpt.model.costs import Outline
 from jaxgpt.sharding import Tree, row_shards, shapes_of
@@ -47,7 +47,14 @@ class Explanation:
 
     def by_layer(self, name: str) -> dict[int, np.ndarray]:
         """For instance "attention", as [heads, T, T]."""
+        if name not in self.names:
+            raise UserError(f"No layer shows {name!r}. {suggest(name, self.names)}")
         return {step.layer: step.value for step in self.steps if step.name == name and step.layer is not None}
+
+    @property
+    def names(self) -> list[str]:
+        """Of the steps within the layers."""
+        return list(dict.fromkeys(step.name for step in self.steps if step.layer is not None))
 
 
 def shapes(model: Network, length: int) -> Explanation:

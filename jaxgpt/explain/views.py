@@ -63,10 +63,11 @@ def as_page(explanation: Explanation, name: str) -> str:
     data: dict[str, Any] = as_document(explanation) | {"name": name, "attention": {}, "routing": {}}
     for stored, step in zip(data["steps"], explanation.steps, strict=True):
         stored["words"] = step.shape_words
-    if explanation.text is not None:
+    if explanation.text is not None and "attention" in explanation.names:
         for layer, maps_NTT in explanation.by_layer("attention").items():
             rounded = maps_NTT.astype(float).round(4)
             data["attention"][layer] = [[row[: t + 1].tolist() for t, row in enumerate(head)] for head in rounded]
+    if explanation.text is not None and "gates" in explanation.names:
         gates, scores = explanation.by_layer("gates"), explanation.by_layer("router scores")
         for layer, chosen_TA in explanation.by_layer("chosen experts").items():
             routing = {"chosen": chosen_TA.tolist(), "gates": gates[layer].astype(float).round(4).tolist()}

@@ -81,7 +81,9 @@ def check_same_data(folder: Path, earlier: Record, config: Config, digests: dict
     changed = [name for name, digest in digests.items() if earlier.digests[name] != digest]
     if changed and earlier.config.data.val_source is config.data.val_source is None:
         changed = ["data.source"]  # the other two follow from it
-    _refuse(folder, [f"the content of {name} has changed" for name in changed])
+    before = earlier.config.data.sources
+    moved = f" (it was {', '.join(before) or 'the built-in corpus'})" if before != config.data.sources else ""
+    _refuse(folder, [f"the content of {name} has changed{moved * (name == 'data.source')}" for name in changed])
 
 
 def _refuse(folder: Path, differences: list[str]) -> None:

@@ -11,12 +11,13 @@ from typing import Any, NoReturn
 
 import jinja2.sandbox
 
-from jaxgpt.errors import UserError, summary
+from jaxgpt.errors import UserError, suggest, summary
 from jaxgpt.tokenizer.base import Tokenizer, checked_text, pieces
 
 Message = Mapping[str, str]
 Spans = list[tuple[list[int], bool]]  # runs of ids, and whether each is an answer
 
+ROLES = ("user", "assistant", "system", "developer", "tool", "function", "ipython")
 _PLAIN = (
     "{% for message in messages %}{{ message.role | capitalize }}:\n{{ message.content }}"
     "{{ eos_token if message.role == 'assistant' }}\n\n{% endfor %}"
@@ -48,6 +49,8 @@ def check_messages(messages: Any) -> None:
         for m in messages
     ):
         raise UserError('Give a list of messages, each like {"role": "user", "content": "Hello"}.')
+    for role in (message["role"] for message in messages if message["role"] not in ROLES):
+        raise UserError(f"A message has the role {role!r}. {suggest(role, ROLES)}")
 
 
 def encode_chat(tokenizer: Tokenizer, messages: Sequence[Message]) -> list[int]:

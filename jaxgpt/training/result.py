@@ -1,6 +1,7 @@
 """What `train` returns."""
 
 import dataclasses
+import os
 from pathlib import Path
 
 import jax
@@ -21,6 +22,10 @@ class Result:
     stopped_by: int | None  # the signal that ended the run before its last step, if one did
     opening: str  # the first words of the validation text: a prompt that suits the model
     question: list[int] | None  # if the text is of examples, those words are a whole prompt, and these its ids
+
+    def __fspath__(self) -> str:
+        """So that `load` and `export` take it for its folder."""
+        return os.fspath(self.workdir)
 
 
 def result_of(folder: Path, corpus: Corpus, length: int, step: int, stopped_by: int | None = None) -> Result:
