@@ -66,7 +66,7 @@ def test_the_memory_of_blocked_attention_grows_with_the_length_and_not_its_squar
         inputs = jax.eval_shape(lambda: qkv(length))
         return jax.jit(gradients).lower(*inputs).compile().memory_analysis().temp_size_in_bytes
 
-    assert scratch(2**15) < 5 * scratch(2**13)
+    assert scratch(2**16) < 5 * scratch(2**14)
 
 
 @pytest.mark.parametrize(("window", "value"), [(0, 8), (4, 8), (4, 5), (0, 11)])

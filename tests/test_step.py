@@ -16,7 +16,7 @@ from jaxgpt.kernels import Kernels
 from jaxgpt.model import Transformer, stacks
 from jaxgpt.optim.optimizers import schedule, update_rule
 from jaxgpt.optim.step import State
-from jaxgpt.sharding import make_mesh
+from jaxgpt.sharding import abstract_mesh, make_mesh
 from tests.helpers import BASE, MODELS, TUNED, full_logits, large_weights, learner_on, random_batch
 
 ROWS, LENGTH = 24, 10
@@ -231,7 +231,7 @@ def test_meshes():
 
 def test_float32_products_are_not_rounded_on_accelerators():
     learner = learner_on(model=MODELS["llama"])
-    with jax.sharding.use_abstract_mesh(learner.layout.mesh.abstract_mesh):
+    with jax.sharding.use_abstract_mesh(abstract_mesh(1, 1, 1, 1)):  # of no known device
         gradients = jax.jit(functools.partial(learner.gradients, micro_batch=4))
         text = gradients.lower(
             State(large_weights(learner.model), None), random_batch(4), np.zeros(2, np.uint32)

@@ -16,7 +16,7 @@ from jaxgpt.kernels.tpu import splash
 from jaxgpt.sharding import partition, resize
 
 QUERY_BLOCK = 128
-MOST_QUERIES = 512  # whose scores exist at once, so that memory grows with the length and not with its square
+MOST_QUERIES = 1024  # whose scores exist at once, so that memory grows with the length and not with its square
 
 
 def attend(

@@ -6,9 +6,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxgpt.kernels.products import Matrix, product
+from jaxgpt.kernels.products import Matrix, is_for_cpu, product
 
 FEW_ROWS = 64  # for more, writing a matrix out as floats costs a CPU less than twice the rows do
+# Up to so many rows of floats, or of int8, a CPU is faster with the matrix on the left: it repacks its right operand.
+LEFT_ROWS, LEFT_INTEGER_ROWS = 32, 4
+
+
+def _times_rows(x_NI: jax.Array, values_OI: jax.Array, result: Any, most_left: int = LEFT_ROWS) -> jax.Array:
+    if len(x_NI) > most_left or not is_for_cpu():
+        return product("NI,OI->NO", x_NI, values_OI, result)
+    y_ON = product("OI,NI->ON", values_OI.astype(x_NI.dtype), x_NI, result)
+    return jax.lax.optimization_barrier(y_ON).T  # or XLA would swap them back
 
 
 @jax.tree_util.register_dataclass
@@ -22,7 +31,7 @@ class Transposed(Matrix):
     def after(self, x_NI: jax.Array, result: Any = None) -> jax.Array:
         if len(x_NI) == 1 and x_NI.dtype != (result or x_NI.dtype):  # as a product, XLA would widen the matrix first
             return (x_NI.astype(result) * self.values_OI.astype(result)).sum(axis=1)[None]
-        return product("NI,OI->NO", x_NI, self.values_OI, result)
+        return _times_rows(x_NI, self.values_OI, result)
 
 
 @jax.tree_util.register_dataclass
@@ -82,12 +91,7 @@ def _in_integers(x_NI: jax.Array, values_OI: jax.Array) -> jax.Array:
     unit_N1 = jnp.abs(x_NI).max(axis=1, keepdims=True).astype(jnp.float32) / (127 * 128) + 1e-30
     whole_NI = (x_NI / unit_N1).astype(jnp.int32)
     both_MI = jnp.concatenate([whole_NI >> 7, whole_NI & 127]).astype(jnp.int8)
-    # The library repacks its right operand at every call. XLA would undo a transpose of the bare product.
-    if len(both_MI) <= 4:
-        y_MO = product("OI,MI->OM", values_OI, both_MI, jnp.int32).astype(jnp.float32).T
-    else:
-        y_MO = product("MI,OI->MO", both_MI, values_OI, jnp.int32).astype(jnp.float32)
-    high_NO, low_NO = jnp.split(y_MO, 2)
+    high_NO, low_NO = jnp.split(_times_rows(both_MI, values_OI, jnp.int32, LEFT_INTEGER_ROWS).astype(jnp.float32), 2)
     return (128 * high_NO + low_NO) * unit_N1
 
 

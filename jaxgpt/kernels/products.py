@@ -7,12 +7,18 @@ import jax
 import jax.numpy as jnp
 
 
+def is_for_cpu() -> bool:
+    """Whether what is being traced will run on a mesh of CPU devices."""
+    return getattr(jax.sharding.get_abstract_mesh().abstract_device, "device_kind", None) == "cpu"
+
+
 def product(axes: str, a: jax.Array, b: jax.Array, result: Any = None) -> jax.Array:
     """`einsum` in the type of `a`, with its result in that type or in `result`.
 
-    Float32 means float32: by default GPUs and TPUs would round its inputs to about three digits.
+    Float32 means float32: by default GPUs and TPUs would round its inputs to about three digits. A CPU never does,
+    and asked not to, it takes a path for one vector that in jax 0.12 is four times slower.
     """
-    precision = "highest" if a.dtype == jnp.float32 else None
+    precision = "highest" if a.dtype == jnp.float32 and not is_for_cpu() else None
     return jnp.einsum(axes, a, b.astype(a.dtype), precision=precision, preferred_element_type=result or a.dtype)
 
 
