@@ -206,10 +206,13 @@ def export(
     checkpoint: str | int = "latest",
     dtype: str = "float32",
 ) -> str:
-    """Writes a model as a new folder for transformers, and returns the name of its architecture there."""
+    """Writes a model as a new folder for transformers, and returns the name of its architecture there.
+
+    A loaded model is read again as it is stored, so int8 and any change to its `weights` are left out.
+    """
     out, chosen = local_folder(out), named_dtype(dtype)
     hosts.on_first(lambda: check_unused(out))
-    source = model.source if isinstance(model, LanguageModel) else open_model(model, checkpoint)
+    source = open_model(model.source if isinstance(model, LanguageModel) else model, checkpoint)
     if source.step is not None:
         log(f"Using the checkpoint of step {source.step}", "dim")
 

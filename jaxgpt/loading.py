@@ -73,6 +73,8 @@ class Source:
 def open_model(model: str | os.PathLike | Source, checkpoint: str | int = "latest") -> Source:
     """`model` is a run folder, a Hugging Face folder or a hub name, or is open already."""
     if isinstance(model, Source):
+        if checkpoint != "latest":
+            raise UserError(f"{model.name} is loaded already. To choose a checkpoint, give its folder.")
         return model
     if not isinstance(model, str | os.PathLike):
         raise UserError(f"A model is named by a folder or a hub name, not by a {type(model).__name__}.")

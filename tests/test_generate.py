@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import jaxgpt
 from jaxgpt import loading
 from jaxgpt.config import Mesh
 from jaxgpt.errors import UserError
@@ -152,6 +153,7 @@ def test_mistakes_are_refused_on_the_host():
         (lambda: lm.evaluate("perplexity", ["a.txt"]), "cannot be a list"),
         (lambda: language_model(mesh={"tensor": 1}), "Mesh"),
         (lambda: lm.explain("a").by_layer("atention"), "Did you mean attention"),
+        (lambda: jaxgpt.export(lm, "never", checkpoint="best"), "loaded already"),
         (lambda: lm.logits([1, 2]), "rows of ids"),
     ]:
         with pytest.raises(UserError, match=message):
