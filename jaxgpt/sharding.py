@@ -186,8 +186,12 @@ class Layout:
                 )
 
     def bytes_per_device(self, specs: Tree) -> int:
-        arrays = map(self.placed, jax.tree.leaves(specs))
-        return sum(math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize for array in arrays)
+        return bytes_on_a_device(jax.tree.map(self.placed, specs))
+
+
+def bytes_on_a_device(arrays: Tree) -> int:
+    """Of arrays, or of shapes with shardings."""
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(arrays))
 
 
 def bucket(length: int, most: int) -> int:

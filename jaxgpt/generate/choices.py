@@ -21,7 +21,7 @@ from jaxgpt.kernels import Kernels
 from jaxgpt.loading import Source, open_model
 from jaxgpt.model import Network
 from jaxgpt.model.costs import Outline
-from jaxgpt.sharding import Tree, bucket, row_shards
+from jaxgpt.sharding import Tree, bucket, bytes_on_a_device, row_shards
 
 MOST_ROWS = {"cpu": 32}  # in a batch; an accelerator takes more
 CPU_CHUNK_BYTES = 2**32  # of weights, which a CPU reads in about a fifth of a second
@@ -66,11 +66,7 @@ def can_cache(model: Network, weights: Tree, mesh: jax.sharding.AbstractMesh) ->
 
 def chunk_for(weights: Tree, platform: str) -> int:
     """A large model's text would otherwise come in bursts, and run on for seconds past its end."""
-    return max(1, min(CHUNK, CPU_CHUNK_BYTES // max(1, _bytes_a_device(weights)))) if platform == "cpu" else CHUNK
-
-
-def _bytes_a_device(weights: Tree) -> int:
-    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(weights))
+    return max(1, min(CHUNK, CPU_CHUNK_BYTES // max(1, bytes_on_a_device(weights)))) if platform == "cpu" else CHUNK
 
 
 def batches(texts: Sequence[Text], writer: Writer) -> list[list[Text]]:
@@ -78,7 +74,7 @@ def batches(texts: Sequence[Text], writer: Writer) -> list[list[Text]]:
     if len(texts) < 2:
         return [list(texts)] * len(texts)
     model, new = writer.decoder.model, int(writer.options.max_new_tokens)
-    room = (min(hosts.gather(memory_bytes(writer.mesh))) - _bytes_a_device(writer.weights)) / 2
+    room = (min(hosts.gather(memory_bytes(writer.mesh))) - bytes_on_a_device(writer.weights)) / 2
     platform = writer.mesh.devices.flat[0].platform
     order, config = sorted(texts, key=lambda text: -len(text.ids)), model.config
     prompt, slots = (bucket(len(order[0].ids) + more, config.context) for more in (0, new))
